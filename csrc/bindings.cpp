@@ -1,0 +1,64 @@
+// Python's view of the kernels. Tensors arrive as addresses, so the build needs no torch.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+
+#include <type_traits>
+
+#include "cpu/kernels.h"
+#ifdef FAITHSUM_WITH_CUDA
+#include "cuda/build_info.h"
+#endif
+
+namespace nb = nanobind;
+using namespace faithsum::cpu;
+
+namespace {
+
+// An integer from Python that converts to whichever pointer an argument struct holds.
+struct Address {
+  uintptr_t value;
+  template <class T> operator T*() const { return reinterpret_cast<T*>(value); }
+};
+using P = uintptr_t;
+using N = int64_t;
+
+Address field(P address) { return {address}; }
+template <class T> T field(T value) { return value; }
+
+// Defines kernels.name(dtype, threads, *fields), where the fields are those of Args in order.
+template <class... Fields, class Args>
+void define(nb::class_<Kernels>& kernels, const char* name, void (*Kernels::*kernel)(Launch, const Args&)) {
+  kernels.def(
+      name,
+      [kernel](const Kernels& self, int dtype, int threads, Fields... fields) {
+        (self.*kernel)({DType(dtype), threads}, Args{field(fields)...});
+      },
+      nb::call_guard<nb::gil_scoped_release>());
+}
+
+}  // namespace
+
+NB_MODULE(_C, module) {
+  nb::set_leak_warnings(false);  // torch keeps modules alive past shutdown, and these objects with them
+  nb::class_<Kernels> kernels(module, "Kernels");
+  kernels.def_ro("name", &Kernels::name).def_ro("panel_width", &Kernels::panel_width);
+  define<P, P, N, N>(kernels, "pack", &Kernels::pack);
+  define<P, P, P, P, N, N, N, bool>(kernels, "linear", &Kernels::linear);
+  define<P, P, P, P, N, N, float>(kernels, "add_norm", &Kernels::add_norm);
+  define<P, P, P, N, N, N, P, P, P, P, P, P, P, P, N, N, N, N, N, float>(kernels, "rotate_and_store", &Kernels::rotate_and_store);
+  define<P, P, P, N, N, N, N>(kernels, "gated_silu", &Kernels::gated_silu);
+  define<P, P, P, P, P, P, P, P, P, P, P, P, N, N, N, N, N, N, N, N, N, float, float>(kernels, "attention", &Kernels::attention);
+  define<P, P, P, P, P, P, N, N>(kernels, "pick", &Kernels::pick);
+  define<P, P, P, N, N, bool>(kernels, "divergence", &Kernels::divergence);
+
+  module.def("supported_kernels", [] {
+    nb::list found;
+    for (const Kernels* const* set = supported_kernels(); *set; ++set) found.append(nb::cast(**set, nb::rv_policy::copy));
+    return found;
+  });
+#ifdef FAITHSUM_WITH_CUDA
+  module.attr("cuda_build") = faithsum::cuda::build_info();
+#else
+  module.attr("cuda_build") = nb::none();
+#endif
+}

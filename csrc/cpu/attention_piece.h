@@ -1,0 +1,328 @@
+// One piece of attention for one key head: its queries against its key spans, by an online softmax.
+// Keys and values are read once, a block at a time, for all the piece's queries.
+#pragma once
+
+#include "simd.h"
+
+namespace faithsum::cpu::FAITHSUM_ISA {
+
+constexpr int kBlockKeys = 64;
+constexpr float kNoScore = -1e30f;  // a running maximum before any key; finite, so differences stay defined
+
+// Queries meet keys as 32-bit words: one fp32 value each, or two bf16 values where one instruction
+// multiplies such pairs.
+template <class T> struct Words {
+  static int64_t count(int64_t dim) { return round_up(dim, kLanes); }
+  static FAITHSUM_INLINE void fill(float* to, const T* from, int64_t dim) {
+    for (int64_t i = 0; i < dim; i += kLanes) store(to + i, load(from + i, dim - i));
+  }
+  static FAITHSUM_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) { return sum + a * b; }
+};
+
+template <class T> struct KeyWords : Words<T> {};
+
+#if defined(__AVX512BF16__) || defined(FAITHSUM_EMULATE_BF16)
+template <> struct KeyWords<BF16> {
+  static int64_t count(int64_t dim) { return round_up(dim, 2 * kLanes) / 2; }
+  static FAITHSUM_INLINE void fill(float* to, const BF16* from, int64_t dim) {
+    for (int64_t i = 0; i < dim; i += 2 * kLanes)
+      write(to + i / 2, _mm512_maskz_loadu_epi16(dim - i >= 32 ? ~0u : (1u << (dim - i)) - 1, from + i));
+  }
+  static FAITHSUM_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
+#ifdef FAITHSUM_EMULATE_BF16
+    return sum + (Vec)((Bits)a & 0xffff0000) * (Vec)((Bits)b & 0xffff0000) + (Vec)((Bits)a << 16) * (Vec)((Bits)b << 16);
+#else
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#endif
+  }
+};
+#endif
+
+// What the pieces leave for the merge, each normalised within its piece.
+struct Partials {
+  float* out;   // [entries, heads, padded dim]
+  float* lse;   // [entries, heads]
+  float* mass;  // [entries, heads, kPieceSentences]
+};
+
+// Hands out aligned arrays. From a null base it only counts them.
+struct Arena {
+  float* base;
+  int64_t used = 0;
+  float* take(int64_t floats) {
+    float* taken = base ? base + used : nullptr;
+    used += round_up(floats, 16);
+    return taken;
+  }
+};
+
+template <class T> class PieceAttention {
+ public:
+  // Scratch for pieces of up to most_rows (query, head) pairs.
+  PieceAttention(const AttentionArgs& args, const Partials& partials, int64_t most_rows, Arena& arena)
+      : a(args), partials(partials), group(args.heads / args.kv_heads), words(KeyWords<T>::count(args.dim)),
+        dim(Words<T>::count(args.dim)) {
+    const int64_t padded = round_up(most_rows, kPanelRows);
+    keys = arena.take(kBlockKeys * words), values = arena.take(kBlockKeys * dim);
+    weights = arena.take(kBlockKeys * kPanelRows);
+    queries = arena.take(padded * words), positions = reinterpret_cast<int32_t*>(arena.take(padded));
+    state = arena.take(padded * state_size());
+  }
+
+  void run(const Piece& to_run, int64_t head) {
+    piece = to_run, kv_head = head, rows = piece.entries * group;
+    if (!a.head_weights) piece.sentences = 0;
+    wide = rows > kLanes * 3 / 4;
+    begin();
+    int64_t first = INT32_MAX, last = 0;
+    for (int64_t row = 0; row < rows; ++row)
+      first = lesser<int64_t>(first, positions[row]), last = greater<int64_t>(last, positions[row]);
+    for (const Span* span = a.spans + piece.first_span; span < a.spans + piece.first_span + piece.spans; ++span) {
+      const int64_t end = lesser<int64_t>(span->length, last + 1 - span->position);
+      for (int64_t at = greater<int64_t>(0, first - a.window + 1 - span->position); at < end; at += kBlockKeys) {
+        load_block(span->slot + at, span->position + at, end - at);
+        if (wide) {
+          for (int64_t row = 0; row < rows; row += kPanelRows)
+            with_constant<kPanelVectors>(ceil_div(rows - row, kLanes), [&](auto n) { attend_panel<n>(row); });
+        } else {
+          for (int64_t row = 0; row < rows; ++row) attend_row(row);
+        }
+      }
+    }
+    finish();
+  }
+
+ private:
+  // Many rows ("wide") go in panels with a row in each lane. A few rows keep head dimensions or keys in the lanes.
+  static constexpr int kPanelVectors = 3, kPanelRows = kPanelVectors * kLanes, kTile = kLanes == 16 ? 8 : 4;
+
+  const AttentionArgs& a;
+  const Partials partials;
+  const int64_t group, words, dim;
+  float *keys, *values, *weights, *queries, *state;
+  int32_t* positions;
+
+  Piece piece;
+  int64_t kv_head, rows;
+  bool wide;
+  int32_t block_position, block_keys;
+  const char *next_keys, *next_values;
+  int64_t next_bytes;
+
+  // A row's state: the weighted values, the sentence masses, their total, and the maximum they are relative to.
+  int64_t mass_at() const { return dim; }
+  int64_t total_at() const { return dim + kPieceSentences; }
+  int64_t max_at() const { return total_at() + 1; }
+  int64_t state_size() const { return total_at() + kLanes; }
+
+  // Where a row's array of `size` starts, and the distance between its elements.
+  int64_t row_start(int64_t row, int64_t size) const {
+    return wide ? row / kPanelRows * kPanelRows * size + row % kPanelRows : row * size;
+  }
+  int64_t step() const { return wide ? kPanelRows : 1; }
+
+  void begin() {
+    const int64_t padded = wide ? round_up(rows, kPanelRows) : rows;
+    __builtin_memset(state, 0, padded * state_size() * sizeof(float));
+    for (int64_t row = 0; row < padded; ++row) {
+      const int64_t source = lesser(row, rows - 1);  // padding repeats the last row
+      const Entry entry = a.entries[piece.first_entry + source / group];
+      const int64_t head = kv_head * group + source % group;
+      KeyWords<T>::fill(keys, static_cast<const T*>(a.query) + (entry.row * a.heads + head) * a.dim, a.dim);
+      float* query = queries + row_start(row, words);
+      for (int64_t i = 0, stride = step(); i < words; ++i) query[i * stride] = keys[i];
+      positions[row] = entry.position;
+      state[row_start(row, state_size()) + max_at() * step()] = kNoScore;
+    }
+  }
+
+  void finish() {
+    const int64_t stride = step();
+    for (int64_t row = 0; row < rows; ++row) {
+      const float* from = state + row_start(row, state_size());
+      const int64_t at = (piece.first_entry + row / group) * a.heads + kv_head * group + row % group;
+      const float total = from[total_at() * stride], share = total == 0 ? 0 : 1 / total;
+      partials.lse[at] = total == 0 ? kNoScore : from[max_at() * stride] + __builtin_logf(total);
+      for (int64_t i = 0; i < dim; ++i) partials.out[at * dim + i] = from[i * stride] * share;
+      for (int64_t s = 0; s < piece.sentences; ++s)
+        partials.mass[at * kPieceSentences + s] = from[(mass_at() + s) * stride] * share;
+    }
+  }
+
+  void load_block(int64_t slot, int64_t position, int64_t keys_left) {
+    block_position = position, block_keys = lesser<int64_t>(kBlockKeys, keys_left);
+    const int64_t width = a.dim, at = (kv_head * a.capacity + slot) * width;
+    const T *key = static_cast<const T*>(a.keys) + at, *value = static_cast<const T*>(a.values) + at;
+    for (int64_t k = 0, count = block_keys; k < count; ++k, key += width, value += width) {
+      KeyWords<T>::fill(keys + k * words, key, width);
+      Words<T>::fill(values + k * dim, value, width);
+    }
+    // Scores are computed for whole vectors of keys; those past the end are masked.
+    __builtin_memset(keys + block_keys * words, 0, (round_up(block_keys, kLanes) - block_keys) * words * sizeof(float));
+    next_keys = reinterpret_cast<const char*>(key), next_values = reinterpret_cast<const char*>(value);
+    next_bytes = lesser<int64_t>(kBlockKeys, keys_left - block_keys) * width * sizeof(T);
+  }
+
+  // Called between pieces of arithmetic, so that the next block arrives while this one is used.
+  FAITHSUM_INLINE void prefetch_lines(int64_t lines) {
+    const int64_t bytes = lesser(next_bytes, lines * 64);
+    for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(next_keys + i, 0, 2), __builtin_prefetch(next_values + i, 0, 2);
+    next_keys += bytes, next_values += bytes, next_bytes -= bytes;
+  }
+
+  FAITHSUM_INLINE Vec scaled(Vec dot) const {
+    return a.softcap == 0 ? dot * a.scale : a.softcap * (2.f * sigmoid(dot * (2 * a.scale / a.softcap)) - 1.f);
+  }
+
+  FAITHSUM_INLINE Vec masked(Vec score, Ints distance) const {
+    return (Bits)distance < uint32_t(a.window) ? score : splat(-kInfinity);  // a negative distance wraps round
+  }
+
+  // Calls add(s, start, end) with the part of the block, in keys, that lies in the piece's sentence s.
+  template <class Add> FAITHSUM_INLINE void for_block_sentences(Add add) const {
+    for (int s = 0; s < piece.sentences; ++s) {
+      const Sentence sentence = a.sentences[piece.first_sentence + s];
+      const int32_t start = sentence.start - block_position, end = sentence.end - block_position;
+      if (start >= block_keys) break;
+      if (end > 0) add(s, greater(start, 0), lesser(end, block_keys));
+    }
+  }
+
+  void attend_row(int64_t row) {
+    const float* query = queries + row * words;
+    float* mine = state + row * state_size();
+    const int32_t count = block_keys;
+    const int64_t lines = ceil_div(a.dim * sizeof(T) * kLanes, 64 * 2 * rows);  // the block's, over all the calls below
+
+    Vec most = splat(mine[max_at()]);
+    for (int32_t k = 0; k < count; k += kLanes) {
+      prefetch_lines(lines);
+      Vec dots[kLanes] = {};
+      for (int64_t i = 0; i < words; i += kLanes) {
+        const Vec part = load(query + i);
+        const float* key = keys + k * words + i;
+        FAITHSUM_UNROLL for (int j = 0; j < kLanes; ++j) dots[j] = KeyWords<T>::multiply_add(dots[j], part, load(key + j * words));
+      }
+      const Ints distance = positions[row] - block_position - k - lane_index();
+      const Vec score = fill_past(masked(scaled(sum_each(dots)), distance), count - k, -kInfinity);
+      store(weights + k, score);
+      most = greater(most, score);
+    }
+
+    const float new_max = max_lanes(most);
+    if (new_max > mine[max_at()]) {
+      const Vec fade = exp_nonpositive(splat(mine[max_at()] - new_max));
+      for (int64_t i = 0; i < state_size(); i += kLanes) store(mine + i, load(mine + i) * fade);
+      mine[max_at()] = new_max;
+    }
+    Vec total = {};
+    for (int32_t k = 0; k < count; k += kLanes) {
+      const Vec weight = exp_nonpositive(load(weights + k) - new_max);
+      store(weights + k, weight);
+      total += weight;
+    }
+    mine[total_at()] += sum_lanes(total);
+
+    for_block_sentences([&](int s, int32_t start, int32_t end) {
+      Vec sum = {};
+      for (int32_t k = start / kLanes * kLanes; k < end; k += kLanes)
+        sum += (Bits)(lane_index() + (k - start)) < uint32_t(end - start) ? load(weights + k) : Vec{};
+      mine[mass_at() + s] += sum_lanes(sum);
+    });
+
+    for (int64_t i = 0; i < dim; i += 4 * kLanes)
+      with_constant<4>((dim - i) / kLanes, [&](auto n) { add_values<n>(mine + i, values + i, lines); });
+  }
+
+  // Even and odd keys have their own sums, which hides the latency of the additions.
+  template <int Vectors> FAITHSUM_INLINE void add_values(float* out, const float* value, int64_t lines) {
+    Vec even[Vectors] = {}, odd[Vectors] = {};
+    const int32_t count = block_keys;
+    for (int32_t k = 0; k < count; k += 2, value += 2 * dim) {
+      if (k % kLanes == 0) prefetch_lines(lines);
+      FAITHSUM_UNROLL for (int v = 0; v < Vectors; ++v) even[v] += weights[k] * load(value + v * kLanes);
+      if (k + 1 == count) break;
+      FAITHSUM_UNROLL for (int v = 0; v < Vectors; ++v) odd[v] += weights[k + 1] * load(value + dim + v * kLanes);
+    }
+    FAITHSUM_UNROLL for (int v = 0; v < Vectors; ++v) store(out + v * kLanes, load(out + v * kLanes) + even[v] + odd[v]);
+  }
+
+  // sums[t][v] += scalars[t * across + i * along] * panel[i][v], for i below depth.
+  template <class Product, int Vectors>
+  static FAITHSUM_INLINE void multiply_panel(Vec (&sums)[kTile][Vectors], const float* scalars, int64_t across,
+                                             int64_t along, const float* panel, int64_t depth) {
+    for (int64_t i = 0; i < depth; ++i, scalars += along, panel += kPanelRows) {
+      Vec columns[Vectors];
+      FAITHSUM_UNROLL for (int v = 0; v < Vectors; ++v) columns[v] = load(panel + v * kLanes);
+      FAITHSUM_UNROLL for (int t = 0; t < kTile; ++t) {
+        const Vec scalar = splat(scalars[t * across]);
+        FAITHSUM_UNROLL for (int v = 0; v < Vectors; ++v) sums[t][v] = Product::multiply_add(sums[t][v], scalar, columns[v]);
+      }
+    }
+  }
+
+  template <int Vectors> __attribute__((noinline)) void score_panel(const float* query, int32_t count) {
+    for (int32_t k = 0; k < count; k += kTile) {
+      prefetch_lines(8);
+      Vec dots[kTile][Vectors] = {};
+      multiply_panel<KeyWords<T>>(dots, keys + k * words, words, 1, query, words);
+      float* const out = weights + k * kPanelRows;
+      FAITHSUM_UNROLL for (int t = 0; t < kTile; ++t)
+        FAITHSUM_UNROLL for (int v = 0; v < Vectors; ++v) store(out + t * kPanelRows + v * kLanes, dots[t][v]);
+    }
+  }
+
+  template <int Vectors> __attribute__((noinline)) void add_panel_values(float* out, const Vec* fade, int32_t count) {
+    for (int64_t i = 0; i < dim; i += kTile, out += kTile * kPanelRows) {
+      Vec sums[kTile][Vectors];
+      FAITHSUM_UNROLL for (int t = 0; t < kTile; ++t)
+        FAITHSUM_UNROLL for (int v = 0; v < Vectors; ++v) sums[t][v] = load(out + t * kPanelRows + v * kLanes) * fade[v];
+      multiply_panel<Words<T>>(sums, values + i, 1, dim, weights, count);
+      FAITHSUM_UNROLL for (int t = 0; t < kTile; ++t)
+        FAITHSUM_UNROLL for (int v = 0; v < Vectors; ++v) store(out + t * kPanelRows + v * kLanes, sums[t][v]);
+    }
+  }
+
+  template <int Vectors> void attend_panel(int64_t row) {
+    int32_t first = INT32_MAX, last = 0;
+    for (int i = 0; i < Vectors * kLanes; ++i) first = lesser(first, positions[row + i]), last = greater(last, positions[row + i]);
+    const int32_t count = lesser(block_keys, last + 1 - block_position);
+    if (count <= 0) return;
+    const bool all_visible = block_position + count - 1 <= first && last - block_position < a.window;
+    float* const mine = state + row * state_size();
+    score_panel<Vectors>(queries + row * words, count);
+
+    Vec fade[Vectors];
+    for (int v = 0; v < Vectors; ++v) {
+      float *const column = weights + v * kLanes, *const lanes = mine + v * kLanes;
+      const Ints distance = read<Ints>(positions + row + v * kLanes) - block_position;
+      const Vec old_max = load(lanes + max_at() * kPanelRows);
+      Vec most = old_max, total = {};
+      for (int32_t k = 0; k < count; ++k) {
+        Vec score = scaled(load(column + k * kPanelRows));
+        if (!all_visible) score = masked(score, distance - k);
+        store(column + k * kPanelRows, score);
+        most = greater(most, score);
+      }
+      for (int32_t k = 0; k < count; ++k) {
+        const Vec weight = exp_nonpositive(load(column + k * kPanelRows) - most);
+        store(column + k * kPanelRows, weight);
+        total += weight;
+      }
+      fade[v] = exp_nonpositive(old_max - most);
+      store(lanes + max_at() * kPanelRows, most);
+      store(lanes + total_at() * kPanelRows, load(lanes + total_at() * kPanelRows) * fade[v] + total);
+
+      float* const mass = lanes + mass_at() * kPanelRows;
+      for (int s = 0; s < piece.sentences; ++s) store(mass + s * kPanelRows, load(mass + s * kPanelRows) * fade[v]);
+      for_block_sentences([&](int s, int32_t start, int32_t end) {
+        Vec sum = load(mass + s * kPanelRows);
+        for (int32_t k = start; k < lesser(end, count); ++k) sum += load(column + k * kPanelRows);
+        store(mass + s * kPanelRows, sum);
+      });
+    }
+    add_panel_values<Vectors>(mine, fade, count);
+  }
+};
+
+}  // namespace faithsum::cpu::FAITHSUM_ISA

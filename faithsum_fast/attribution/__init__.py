@@ -1,0 +1,1 @@
+"""Ways to score a document's sentences for a summary."""

@@ -1,0 +1,28 @@
+"""The paper's score: attention on a sentence, averaged over layers, heads and its tokens, at its highest step."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from faithsum_fast.models.base import Shape
+from faithsum_fast.text.sentences import Range
+
+
+def head_weights(shape: Shape, layers: str) -> Tensor:
+    """[layers, heads]: equal weights that sum to 1, over `all` layers or the `last`."""
+    weights = torch.ones(shape.layers, shape.heads, dtype=torch.float32)
+    if layers == "last":
+        weights[:-1] = 0
+    return weights / weights.sum()
+
+
+def sentence_scores(mass: Tensor, sentences: Sequence[Range], tokens: Range) -> list[float]:
+    """mass is [steps, sentences], row t from the query that predicted token t. `tokens` are those to explain.
+
+    A token counts where it is the query, which is the next row. So the last one generated never counts, and a
+    draft of one token is scored at the prompt's last position.
+    """
+    rows = mass[tokens[0] + 1 : tokens[1] + 1] if len(mass) > 1 else mass
+    lengths = torch.tensor([max(1, end - start) for start, end in sentences])
+    return (rows.amax(0) / lengths).tolist()

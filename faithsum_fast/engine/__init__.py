@@ -1,0 +1,1 @@
+"""The one loop that serves every method: requests in, packed forward passes, results out."""

@@ -1,0 +1,108 @@
+"""From final states to tokens: contrast, DoLa, penalties and bans, for all of a step's rows together."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from faithsum_fast.engine.requests import Rule
+from faithsum_fast.models.base import Model
+from faithsum_fast.ops.vocabulary import BANNED, NO_ROW, PENALISED, PickRule, contrast_and_pick, divergence
+
+DOLA_LOG_CUTOFF = math.log(0.1)
+
+
+class Choice(NamedTuple):
+    """One token to pick."""
+
+    rule: Rule
+    row: int  # of the step; a contrasted choice's negative stream is the next row
+    contrasted: bool
+    penalised: Collection[int]
+    banned: Collection[int]
+    keep_scores: bool
+
+
+class Picked(NamedTuple):
+    token: int
+    scores: Tensor | None  # [vocabulary], if asked for
+    logits: Tensor | None
+
+
+def choose(
+    model: Model, hidden: Tensor, early: Mapping[int, Tensor], choices: Sequence[Choice], logit_rows: int
+) -> Iterator[Picked]:
+    """Works in groups that need about `logit_rows` rows of logits, to bound their memory."""
+    start = rows = 0
+    for end, choice in enumerate(choices, 1):
+        rows += 1 + choice.contrasted + len(choice.rule.dola_layers)
+        if rows >= logit_rows or end == len(choices):
+            yield from _choose_group(model, hidden, early, choices[start:end])
+            start, rows = end, 0
+
+
+def _choose_group(
+    model: Model, hidden: Tensor, early: Mapping[int, Tensor], choices: Sequence[Choice]
+) -> Iterator[Picked]:
+    rows: list[int] = []
+    pairs = []
+    for choice in choices:
+        pairs.append((len(rows), len(rows) + 1 if choice.contrasted else NO_ROW))
+        rows += range(choice.row, choice.row + 1 + choice.contrasted)
+    logits = model.logits(hidden[rows])
+
+    if candidates := [(i, layer) for i, choice in enumerate(choices) for layer in choice.rule.dola_layers]:
+        # As in transformers 4, early states meet the output layer without the final norm.
+        states = torch.stack([early[layer][choices[i].row] for i, layer in candidates])
+        logits = torch.cat([logits, model.project(states).to(logits.dtype)])
+        contrasts = [(pairs[i][0], len(rows) + n) for n, (i, _) in enumerate(candidates)]
+        furthest: dict[int, float] = {}
+        distances = divergence(logits, contrasts, from_mixture=True).tolist()
+        for (i, _), pair, distance in zip(candidates, contrasts, distances, strict=True):
+            if distance > furthest.get(i, -math.inf):
+                furthest[i], pairs[i] = distance, pair
+
+    rules = torch.tensor([_pick_rule(choice) for choice in choices], dtype=torch.float32, device=logits.device)
+    if adaptive := [i for i, choice in enumerate(choices) if choice.rule.adaptive]:
+        alpha = torch.maximum(rules[adaptive, 1], divergence(logits, [pairs[i] for i in adaptive]))
+        rules[adaptive, :2] = torch.stack([1 + alpha, alpha], 1)
+
+    keep_scores = any(choice.keep_scores for choice in choices)
+    tokens, scores = contrast_and_pick(logits, pairs, rules, _marks(choices, logits), keep_scores)
+    for i, token in enumerate(tokens.tolist()):
+        yield Picked(token, None, None) if scores is None else Picked(token, scores[i], logits[pairs[i][0]])
+
+
+def _pick_rule(choice: Choice) -> PickRule:
+    rule = choice.rule
+    if rule.dola_layers:
+        return PickRule(1.0, 1.0, rule.penalty, normalise=True, log_cutoff=DOLA_LOG_CUTOFF)
+    if choice.contrasted:
+        return PickRule(1 + rule.alpha, rule.alpha, rule.penalty, normalise=rule.convention == "transformers")
+    return PickRule(penalty=rule.penalty)
+
+
+def _marks(choices: Sequence[Choice], logits: Tensor) -> Tensor | None:
+    """[choices, vocabulary] uint8, or None if no token is marked."""
+    marks, vocabulary = None, logits.shape[1]
+    for mark, lists in ((PENALISED, [c.penalised for c in choices]), (BANNED, [c.banned for c in choices])):
+        marked = [row * vocabulary + token for row, tokens in enumerate(lists) for token in tokens if token < vocabulary]
+        if marked:
+            marks = logits.new_zeros((len(choices), vocabulary), dtype=torch.uint8) if marks is None else marks
+            marks.view(-1).index_fill_(0, torch.from_numpy(np.array(marked)).to(logits.device), mark)
+    return marks
+
+
+def log_odds(model: Model, hidden: Tensor, targets: Sequence[int], logit_rows: int) -> Tensor:
+    """z[target] − logsumexp(z[others]) for each row of hidden [rows, hidden], on the CPU."""
+    parts = []
+    for start in range(0, len(targets), logit_rows):
+        logits = model.logits(hidden[start : start + logit_rows]).float()
+        index = torch.tensor(targets[start : start + logit_rows], device=logits.device)[:, None]
+        chosen = logits.gather(1, index)
+        most = logits.scatter_(1, index, -math.inf).amax(1, keepdim=True)
+        parts.append(chosen - most - logits.sub_(most).exp_().sum(1, keepdim=True).log())
+    return torch.cat(parts)[:, 0].cpu()

@@ -1,0 +1,197 @@
+"""Continuous batching: admit what fits, run one packed step, record, free what ended."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Generic
+
+import torch
+
+from faithsum_fast.engine import jobs
+from faithsum_fast.engine.cache import Lease, PrefixCache
+from faithsum_fast.engine.choosing import choose
+from faithsum_fast.engine.memory import Store, cache_capacity, format_size, slot_bytes
+from faithsum_fast.engine.requests import Recipe, Result
+from faithsum_fast.engine.streams import Batch
+from faithsum_fast.errors import FaithsumError
+from faithsum_fast.models.base import Model
+
+RESULTS_HELD = 8  # times the batch size: how far recipes may run ahead of one that is slow to finish
+
+
+@dataclass(frozen=True)
+class Limits:
+    batch_size: int  # recipes in flight
+    step_tokens: int
+    logit_rows: int
+    cache_tokens: int
+
+    @classmethod
+    def of(cls, model: Model, batch_size: int | None = None, memory: int | None = None) -> "Limits":
+        """`memory` is in bytes, the weights included. Defaults suit the model's device."""
+        default_batch, step_tokens, logit_rows = (1024, 8192, 1024) if model.device.type == "cuda" else (32, 1056, 96)
+        capacity = cache_capacity(model, memory, step_tokens, logit_rows)
+        return cls(batch_size or default_batch, step_tokens, logit_rows, capacity)
+
+
+@dataclass(eq=False)
+class _Task:
+    """A recipe in progress."""
+
+    recipe: Recipe[Any]
+    round: list[jobs.Job] = field(default_factory=list)  # for the requests that it last made
+    kept: list[Lease] = field(default_factory=list)
+    started: bool = False
+    finished: bool = False
+    result: Any = None
+
+
+class Run(Generic[Result]):
+    """Iterates over the recipes' results in order, taking recipes only as there is room. It owns its cache."""
+
+    def __init__(self, model: Model, recipes: Iterable[Recipe[Result]], limits: Limits) -> None:
+        self._model, self._recipes, self._limits = model, iter(recipes), limits
+        self.cache = PrefixCache(limits.cache_tokens)
+        self._store = Store(model, limits.cache_tokens)
+        self._tasks: deque[_Task] = deque()  # in input order, until their results are taken
+        self._in_flight = 0
+        self._continuing: deque[tuple[_Task, jobs.Job]] = deque()  # these go first, since they free memory
+        self._new: deque[tuple[_Task, jobs.Job]] = deque()
+        self._running: list[tuple[_Task, jobs.Job]] = []  # in order of admission
+
+    def __iter__(self) -> Iterator[Result]:
+        device = self._model.device
+        while True:
+            self._admit()
+            if self._running:
+                with torch.inference_mode(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+                    self._step()
+                self._retire()
+            elif not self._tasks:
+                return
+            while self._tasks and self._tasks[0].finished:
+                yield self._tasks.popleft().result
+
+    def _admit(self) -> None:
+        # Admitting just over a step's work keeps memory low, and keeps the last prompt cached for the next to share.
+        backlog = sum(_backlog(job) for _, job in self._running)
+        while backlog <= self._limits.step_tokens:
+            if queue := self._continuing or self._new:
+                task, job = queue[0]
+                if self._attach(job, leave_room=not task.started and self._in_flight > 1):
+                    task.started = True
+                    self._running.append(queue.popleft())
+                    backlog += _backlog(job)
+                elif self._running:
+                    return
+                else:
+                    self._make_room(task, job)
+            elif not self._take_recipe():
+                return
+
+    def _take_recipe(self) -> bool:
+        batch_size = self._limits.batch_size
+        if self._in_flight >= batch_size or len(self._tasks) >= RESULTS_HELD * batch_size:
+            return False
+        if (recipe := next(self._recipes, None)) is None:
+            return False
+        self._tasks.append(_Task(recipe))
+        self._in_flight += 1
+        self._resume(self._tasks[-1], None)
+        return True
+
+    def _attach(self, job: jobs.Job, leave_room: bool) -> bool:
+        """Leases all the job's streams or none. A new recipe leaves room for others' second passes."""
+        attached = []
+        for stream in job.streams:
+            if not stream.attach(self.cache):
+                break
+            attached.append(stream)
+        room = 2 * sum(stream.length for stream in job.streams) if leave_room else 0
+        if len(attached) == len(job.streams) and self.cache.free.count >= room:
+            return True
+        for stream in attached:
+            self.cache.release(stream.lease)
+        return False
+
+    def _make_room(self, task: _Task, job: jobs.Job) -> None:
+        """Nothing runs and the job does not fit: give up the newest kept prompt, or else refuse the job."""
+        if holder := next((other for other in reversed(self._tasks) if other.kept), None):
+            self._release_kept(holder)
+            return
+        queue = self._continuing or self._new
+        while queue and queue[0][0] is task:
+            queue.popleft()
+        tokens, size = sum(stream.length for stream in job.streams), slot_bytes(self._model)
+        error = FaithsumError(
+            f"the input needs up to {format_size(tokens * size)} of cache for {tokens:,} tokens, and the memory "
+            f"budget leaves {format_size(self._limits.cache_tokens * size)}: raise `memory`"
+        )
+        self._resume(task, error)
+
+    def _step(self) -> None:
+        batch, reading, choices = Batch(self._limits.step_tokens), [], []
+        for _, job in self._running:
+            # Later jobs may share this one's prompt, so none starts before all of it is in.
+            if not all(batch.prefill(stream) for stream in job.streams):
+                break
+            choices += job.read(batch)
+            reading.append(job)
+        self._store.reserve(self.cache.free.top)
+        step = batch.step(self._model, self._store)
+        hidden = self._model.forward(step)
+        picks = choose(self._model, hidden, step.early, choices, self._limits.logit_rows)
+        outputs = jobs.Outputs(hidden, None if step.mass is None else step.mass.cpu(), picks)
+        for job in reading:
+            job.record(outputs)
+
+    def _retire(self) -> None:
+        ended = [(task, job) for task, job in self._running if job.done]
+        self._running = [(task, job) for task, job in self._running if not job.done]
+        for task, job in ended:
+            for stream in job.streams:
+                if stream.keep:
+                    self.cache.release_private(stream.lease)
+                    task.kept.append(stream.lease)
+                else:
+                    self.cache.release(stream.lease)
+        for task in dict.fromkeys(task for task, _ in ended):
+            if all(job.done for job in task.round):
+                self._resume(task, [job.result for job in task.round])
+
+    def _resume(self, task: _Task, answer: Any) -> None:
+        """Gives the recipe its results or an error, and queues what it asks for next."""
+        while True:
+            try:
+                failed = isinstance(answer, FaithsumError)
+                requests = task.recipe.throw(answer) if failed else task.recipe.send(answer)
+            except StopIteration as stop:
+                task.finished, task.result, task.round = True, stop.value, []
+                self._in_flight -= 1
+                self._release_kept(task)
+                return
+            try:
+                task.round = [jobs.start(request, self._model, self._limits.logit_rows) for request in requests]
+            except FaithsumError as error:
+                answer = error
+                continue
+            if not task.round:
+                answer = []
+                continue
+            (self._continuing if task.started else self._new).extend((task, job) for job in task.round)
+            return
+
+    def _release_kept(self, task: _Task) -> None:
+        while task.kept:
+            self.cache.release(task.kept.pop())
+
+
+def _backlog(job: jobs.Job) -> int:
+    """Tokens that the job has ready and not computed, apart from one decoding row a stream."""
+    return sum(max(0, len(stream.tokens) - stream.computed - 1) for stream in job.streams)
+
+
+def run_one(model: Model, recipe: Recipe[Result], limits: Limits | None = None) -> Result:
+    (result,) = Run(model, [recipe], limits or Limits.of(model))
+    return result

@@ -1,0 +1,76 @@
+"""What a method can ask of the engine, and what it gets back."""
+
+from collections.abc import Callable, Collection, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from faithsum_fast.ops.attention_plan import Pooling
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How a step's logits become scores."""
+
+    alpha: float = 0.0  # the weight of the contrast with the negative prompt
+    adaptive: bool = False  # AdaCAD: alpha is only the floor under each step's Jensen-Shannon divergence
+    dola_layers: tuple[int, ...] = ()  # contrast with the most different of these early layers instead
+    penalty: float = 1.0
+    # The paper contrasts logits and penalises generated tokens; transformers contrasts log-probabilities
+    # and penalises the prompt too. Without a penalty they pick the same token.
+    convention: Literal["paper", "transformers"] = "paper"
+
+
+@dataclass(frozen=True)
+class Generate:
+    """Greedy decoding of one stream, or of a contrasted pair that receives the same tokens."""
+
+    prompt: Sequence[int]
+    max_new_tokens: int
+    min_new_tokens: int = 0
+    end_tokens: Collection[int] = ()
+    negative: Sequence[int] | None = None
+    negative_origin: int = 0  # the position of the negative prompt's first token
+    rule: Rule = Rule()  # noqa: RUF009 (frozen)
+    pooling: Pooling | None = None
+    keep: bool = False  # hold the prompt in the cache for the recipe's later requests
+
+
+class Generation(NamedTuple):
+    tokens: list[int]
+    finish_reason: Literal["stop", "length"]
+    mass: Tensor | None  # [tokens, sentences]; row t is the query that predicted token t
+
+
+@dataclass(frozen=True)
+class Lockstep:
+    """Rows that advance together while the caller picks their tokens. Its result is None.
+
+    `choose` gets the scores and the raw logits, each [live rows, vocabulary] in fp32. It returns a token for
+    each of those rows, or None to end the row.
+    """
+
+    rows: Sequence[Generate]
+    choose: Callable[[Tensor, Tensor], Sequence[int | None]]
+
+
+@dataclass(frozen=True)
+class Score:
+    """Reads a given continuation, for its log-odds or, with `pooling`, for its attention."""
+
+    prompt: Sequence[int]
+    continuation: Sequence[int]
+    pooling: Pooling | None = None
+    # Ranges of the prompt that tokens from `hidden_from` on cannot see. Earlier tokens are encoded as usual.
+    hidden: Sequence[tuple[int, int]] = ()
+    hidden_from: int | None = None
+    keep: bool = False
+
+
+Request = Generate | Lockstep | Score
+
+Result = TypeVar("Result")
+# A recipe yields a list of requests and is sent their results: a Generation for Generate; for Score, the mass
+# [continuation, sentences] or the log-odds [continuation]. A request that cannot run is raised in it.
+Recipe = Generator[Sequence[Request], list[Any], Result]

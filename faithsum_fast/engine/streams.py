@@ -1,0 +1,104 @@
+"""A stream is one sequence in the cache; a batch is the streams' tokens for one step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from faithsum_fast.engine.cache import Lease, PrefixCache
+from faithsum_fast.engine.memory import Store
+from faithsum_fast.models.base import Model, Step
+from faithsum_fast.ops.attention_plan import AttentionPlan, Pooling, Reader, Span, clip, slots_of
+from faithsum_fast.ops.layer_steps import Slots
+
+
+@dataclass(eq=False)
+class Stream:
+    """computed <= len(tokens) <= length, and shared <= read_from < length."""
+
+    tokens: list[int]
+    length: int  # the most tokens that it will hold
+    read_from: int  # outputs are needed from this token on; those before are prefill
+    shared: int  # leading tokens that may be shared with other streams
+    origin: int = 0  # the position of its first token
+    pooling: Pooling | None = None
+    hidden: Sequence[tuple[int, int]] = ()  # positions that its unshared tokens cannot see
+    keep: bool = False
+    computed: int = 0
+    lease: Lease = field(init=False)
+    _visible: list[Span] = field(init=False)
+
+    def attach(self, cache: PrefixCache) -> bool:
+        lease = cache.lease(self.tokens[: self.shared], self.length - self.shared, self.origin)
+        if lease is None:
+            return False
+        self.lease, self.computed, self._visible = lease, lease.reused, []
+        start = 0
+        for gap_start, gap_end in (*self.hidden, (self.origin + self.length, 0)):
+            self._visible += clip(lease.spans, start, gap_start)
+            start = max(start, gap_end)
+        return True
+
+    @property
+    def prefill_left(self) -> int:
+        return max(0, self.read_from - self.computed)
+
+    def advance(self, count: int) -> "Chunk":
+        """The next tokens, at most `count`; a chunk stops where hiding starts."""
+        start = self.computed
+        unmasked = bool(self.hidden) and start < self.shared
+        self.computed = min(start + count, self.shared) if unmasked else start + count
+        position, count = self.origin + start, self.computed - start
+        pooling = self.pooling if start >= self.read_from else None
+        reader = Reader(position, count, self.lease.spans if unmasked else self._visible, pooling)
+        return Chunk(reader, self.tokens[start : self.computed], clip(self.lease.spans, position, position + count))
+
+
+@dataclass
+class Chunk:
+    reader: Reader
+    tokens: list[int]
+    slots: list[Span]
+
+
+class Batch:
+    def __init__(self, budget: int) -> None:
+        self.room = budget  # tokens that may still be added, though decoding rows are always let in
+        self.reads = 0
+        self.early_layers: set[int] = set()
+        self._families: list[list[Chunk]] = []
+        self._prefill: list[Chunk] = []
+
+    def prefill(self, stream: Stream) -> bool:
+        """Adds as much of the stream's prefill as there is room for; True once it is all in."""
+        while stream.prefill_left and self.room > 0:
+            self._prefill.append(stream.advance(min(stream.prefill_left, self.room)))
+            self.room -= self._prefill[-1].reader.queries
+        return not stream.prefill_left
+
+    def read(self, family: Sequence[Stream], count: int = 1) -> int:
+        """Adds `count` tokens of each stream, and returns the row of the first."""
+        first = self.reads
+        self._families.append([stream.advance(count) for stream in family])
+        self.reads += count * len(family)
+        self.room -= count * len(family)
+        return first
+
+    def step(self, model: Model, store: Store) -> Step:
+        device = model.device
+
+        def plan(families: list[list[Chunk]]) -> AttentionPlan | None:
+            readers = [[chunk.reader for chunk in family] for family in families]
+            return AttentionPlan(readers, model.shape.heads, model.shape.kv_heads, device) if readers else None
+
+        chunks = [chunk for family in self._families for chunk in family] + self._prefill
+        tokens = [token for chunk in chunks for token in chunk.tokens]
+        positions = [position for chunk in chunks for position in range(chunk.reader.position, chunk.reader.end)]
+        inputs = torch.from_numpy(np.array([tokens, positions])).to(device)
+        slots = Slots(slots_of([span for chunk in chunks for span in chunk.slots]), device)
+        read, prefill = plan(self._families), plan([[chunk] for chunk in self._prefill])
+        mass = None
+        if read and read.mass_width:
+            mass = torch.zeros(read.rows, read.mass_width, dtype=torch.float32, device=device)
+        return Step(inputs[0], inputs[1], slots, store.keys, store.values, read, prefill, mass, self.early_layers)

@@ -1,0 +1,1 @@
+"""The summarisation methods, as recipes that ask the engine for generations and scores."""

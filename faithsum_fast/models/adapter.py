@@ -1,0 +1,215 @@
+"""Runs any other decoder on the engine through its own modules, with our attention in place of its own."""
+
+import copy
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.pytorch_utils import Conv1D
+
+from faithsum_fast.errors import FaithsumError
+from faithsum_fast.models.base import Model, Shape, Step, context_of
+from faithsum_fast.ops.attention import NO_WINDOW, Softmax
+from faithsum_fast.ops.attention_plan import AttentionPlan, Reader, Span
+from faithsum_fast.ops.layer_steps import Slots
+from faithsum_fast.ops.linear import Linear
+
+IMPLEMENTATION = "faithsum_fast"
+PROBE_TOKENS = 8
+_IRRELEVANT_ARGUMENTS = {"position_ids", "use_cache", "cache_position", "output_attentions", "output_router_logits"}
+_FEATURE_NAMES = {"s_aux": "attention sinks", "position_bias": "a position bias", "alibi": "ALiBi"}
+
+
+class _Mask(NamedTuple):
+    """Stands in for the mask that transformers would build, and so tells each layer's window."""
+
+    window: int
+
+
+@dataclass
+class _Pass:
+    step: Step
+    softmaxes: list[Softmax] = field(default_factory=list)  # one for each layer that has run
+
+
+_current: ContextVar[_Pass] = ContextVar("pass")
+
+
+def _describe_mask(*_: Any, local_size: int | None = None, use_vmap: bool = False, **__: Any) -> _Mask:
+    if use_vmap:
+        raise FaithsumError("it has an attention mask of its own design")
+    return _Mask(local_size or NO_WINDOW)
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    is_causal: bool | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,  # the mask decides, as it does in transformers' eager attention
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """query is [1, heads, rows, dim], key and value [1, kv_heads, rows, dim]; returns [1, rows, heads, dim]."""
+    for name, given in others.items():
+        if given is not None and given is not False and name not in _IRRELEVANT_ARGUMENTS:
+            raise FaithsumError(f"its attention uses {_FEATURE_NAMES.get(name, f'`{name}`')}")
+    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        raise FaithsumError("its attention is bidirectional")
+    if not isinstance(attention_mask, _Mask):
+        raise FaithsumError("it builds its own attention mask")
+    current = _current.get()
+    step, layer = current.step, len(current.softmaxes)
+    if not step.keys[layer:]:  # only in the first probe, which finds the model's shape this way
+        step.keys.append(torch.empty_like(key[0], memory_format=torch.contiguous_format))
+        step.values.append(torch.empty_like(step.keys[-1]))
+    if key.shape != value.shape or step.keys[0].shape[::2] != key.shape[1::2]:
+        raise FaithsumError("its heads differ in size between layers, or between keys and values")
+    step.keys[layer][:, step.slots.tensor] = key[0]
+    step.values[layer][:, step.slots.tensor] = value[0]
+    softmax = Softmax(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap or 0.0)
+    current.softmaxes.append(softmax)
+    return step.attend(layer, query[0].transpose(0, 1).contiguous(), softmax)[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attend)
+AttentionMaskInterface.register(IMPLEMENTATION, _describe_mask)
+
+
+def _pack(module: Any) -> None:
+    weight = module.weight.detach()
+    bias = None if module.bias is None else module.bias.detach()
+    linear = Linear((weight.T if isinstance(module, Conv1D) else weight, bias))
+    module.forward = lambda x: linear(x.reshape(-1, x.shape[-1]).contiguous()).view(*x.shape[:-1], linear.widths[0])
+
+
+def _sharing_copy(model: Any) -> Any:
+    """New modules and config around the same weights, so that the caller's model is never changed."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()}).eval()
+
+
+class Adapter(Model):
+    def __init__(self, model: Any) -> None:
+        config = model.config.get_text_config()
+        _refuse_by_config(model, config)
+        self.dtype, self.device = model.dtype, model.device
+        self._model = _sharing_copy(model)
+        for module in self._model.modules():
+            if type(module) in (nn.Linear, Conv1D):
+                _pack(module)
+        self._model.set_attn_implementation("eager")
+        tokens = torch.arange(1, PROBE_TOKENS + 1, device=self.device) * 7 % config.vocab_size
+        with torch.inference_mode():
+            expected = self._model(input_ids=tokens[None], use_cache=False).logits[0]
+
+        self._model.set_attn_implementation(IMPLEMENTATION)
+        self._body, self._head = self._model.get_decoder(), self._model.get_output_embeddings()
+        self._heads, self._given = config.num_attention_heads, ContextVar[Any]("hidden")
+        self._tap_blocks(config.num_hidden_layers)
+        kv_heads, _, head_dim = self._probe(tokens, expected, config).shape
+        self.shape = Shape(
+            layers=config.num_hidden_layers,
+            heads=self._heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            hidden=config.hidden_size,
+            intermediate=max(4 * config.hidden_size, getattr(config, "intermediate_size", None) or 0),
+            vocabulary=expected.shape[1],
+            context=context_of(config),
+            tied_embeddings=bool(getattr(config, "tie_word_embeddings", False)),
+        )
+        copies = 2 if self.device.type == "cpu" else 1  # the packed weights, beside the modules' own
+        self.weight_bytes = copies * sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
+
+    def forward(self, step: Step) -> Tensor:
+        token = _current.set(_Pass(step))
+        try:
+            # With a mask given, transformers does not look for sequence breaks among the positions.
+            inputs = {"input_ids": step.tokens[None], "attention_mask": torch.ones_like(step.tokens[None])}
+            out = self._run_body(**inputs, position_ids=step.positions[None], use_cache=False)
+        finally:
+            _current.reset(token)
+        self._output_type = type(out)
+        return out.last_hidden_state[0, : step.reads]
+
+    def project(self, hidden: Tensor) -> Tensor:
+        return self._head(hidden)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        # The model's own last lines run on the given states: some families scale or cap their logits.
+        token = self._given.set(self._output_type(last_hidden_state=hidden[None]))
+        try:
+            unused = hidden.new_zeros((1, len(hidden)), dtype=torch.int64)
+            return self._model(input_ids=unused, use_cache=False).logits[0].contiguous()
+        finally:
+            self._given.reset(token)
+
+    def _tap_blocks(self, layers: int) -> None:
+        """Records the residual stream where DoLa asks for it, and lets `logits` stand in for the body."""
+
+        def record(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            current = _current.get()
+            if (layer := len(current.softmaxes)) in current.step.early_layers:
+                hidden = args[0] if args else kwargs["hidden_states"]
+                current.step.early[layer] = hidden.flatten(0, -2)[: current.step.reads].clone()
+
+        lists = (module for module in self._body.modules() if isinstance(module, nn.ModuleList))
+        blocks = next((blocks for blocks in lists if len(blocks) == layers), None)
+        if blocks is None:
+            raise FaithsumError(f"it has no list of {layers} decoder blocks")
+        for block in blocks:
+            block.register_forward_pre_hook(record, with_kwargs=True)
+        given, self._run_body = self._given, self._body.forward
+        self._body.forward = lambda *_, **__: given.get()
+
+    @torch.inference_mode()
+    def _probe(self, tokens: Tensor, expected: Tensor, config: Any) -> Tensor:
+        """Checks the adapter against the model's own forward pass, and returns one layer's key cache.
+
+        The second pass repeats the last tokens alone, on the first one's cache. A model that carries state between
+        tokens outside attention, or ignores position ids, fails it.
+        """
+        keys: list[Tensor] = []
+        values: list[Tensor] = []
+        kv_heads = getattr(config, "num_key_value_heads", None) or self._heads
+        if getattr(config, "multi_query", False):
+            kv_heads = 1
+        tolerance = max(1e-3, 16 * torch.finfo(self.dtype).eps) * float(expected.abs().max())
+        for start in (0, PROBE_TOKENS // 2):
+            reader = Reader(start, PROBE_TOKENS - start, [Span(0, PROBE_TOKENS, 0)])
+            plan = AttentionPlan([[reader]], self._heads, kv_heads, self.device)
+            positions = np.arange(start, PROBE_TOKENS)
+            slots = Slots(positions, self.device)
+            step = Step(tokens[start:], slots.tensor.long(), slots, keys, values, plan, None)
+            try:
+                found = self.logits(self.forward(step))
+            except FaithsumError:
+                raise
+            except (AttributeError, IndexError, LookupError, TypeError, ValueError) as error:
+                raise FaithsumError(f"its modules do not run on packed tokens ({error})") from error
+            if len(keys) != config.num_hidden_layers:
+                raise FaithsumError(f"{config.num_hidden_layers} layers make {len(keys)} calls to AttentionInterface")
+            if not float((found.float() - expected[start:].float()).abs().max()) <= tolerance:
+                raise FaithsumError("it mixes tokens outside attention (as recurrent layers do) or ignores positions")
+        return keys[0]
+
+
+def _refuse_by_config(model: Any, config: Any) -> None:
+    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if kinds or getattr(model, "_is_stateful", False):
+        raise FaithsumError(f"it has {', '.join(sorted(kinds)) or 'recurrent'} layers")
+    if getattr(config, "attn_temperature_tuning", False):
+        raise FaithsumError("it has attention temperature tuning")
+    if getattr(config, "num_kv_shared_layers", 0):
+        raise FaithsumError("its layers share keys and values")
+    if not getattr(model, "_supports_attention_backend", False) and not model._can_set_attn_implementation():
+        raise FaithsumError("its attention does not go through transformers' AttentionInterface")

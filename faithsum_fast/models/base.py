@@ -1,0 +1,87 @@
+"""What the engine and a model know of each other."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from faithsum_fast.ops.attention import Softmax, decode_attention, prefill_attention
+from faithsum_fast.ops.attention_plan import AttentionPlan
+from faithsum_fast.ops.layer_steps import Slots
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    hidden: int
+    intermediate: int
+    vocabulary: int
+    context: int
+    tied_embeddings: bool
+
+
+def context_of(config: Any) -> int:
+    """The most positions that the model can be run on."""
+    context = getattr(config, "max_position_embeddings", None) or 2**30
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this, transformers switches frequencies by the longest sequence in the batch.
+        return rope.get("original_max_position_embeddings", context)
+    if rope.get("rope_type") == "yarn" and rope.get("factor") and rope.get("original_max_position_embeddings"):
+        return max(context, int(rope["factor"] * rope["original_max_position_embeddings"]))
+    return context
+
+
+@dataclass
+class Step:
+    """One forward pass over packed tokens. The rows whose output is read come first."""
+
+    tokens: Tensor  # [rows]
+    positions: Tensor  # [rows]
+    slots: Slots
+    keys: list[Tensor]  # per layer, [kv_heads, capacity, head_dim]
+    values: list[Tensor]
+    read: AttentionPlan | None
+    prefill: AttentionPlan | None
+    mass: Tensor | None = None  # [read rows, sentences]
+    early_layers: Collection[int] = ()
+    early: dict[int, Tensor] = field(default_factory=dict)  # the residual stream after that many blocks, at read rows
+
+    @property
+    def reads(self) -> int:
+        return self.read.rows if self.read else 0
+
+    def attend(self, layer: int, query: Tensor, softmax: Softmax) -> Tensor:
+        """query is [rows, heads, head_dim], or only its read rows. The step's keys must be stored already."""
+        keys, values, reads = self.keys[layer], self.values[layer], self.reads
+        outputs = []
+        if self.read:
+            outputs.append(decode_attention(query[:reads], keys, values, self.read, softmax, layer, self.mass))
+        if self.prefill and query.shape[0] > reads:
+            outputs.append(prefill_attention(query[reads:], keys, values, self.prefill, softmax))
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+class Model(ABC):
+    shape: Shape
+    dtype: torch.dtype
+    device: torch.device
+    weight_bytes: int
+
+    @abstractmethod
+    def forward(self, step: Step) -> Tensor:
+        """Stores the step's keys and values, and returns the final states of its read rows, [reads, hidden]."""
+
+    @abstractmethod
+    def project(self, hidden: Tensor) -> Tensor:
+        """The output layer alone: [rows, hidden] to [rows, vocabulary]."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The output layer and whatever the model does after it."""
+        return self.project(hidden)

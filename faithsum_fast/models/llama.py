@@ -1,0 +1,97 @@
+"""Our forward pass for Llama and the families that share its layout: Mistral, Qwen2 and Qwen3."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from faithsum_fast.models.base import Model, Shape, Step, context_of
+from faithsum_fast.ops.attention import NO_WINDOW, Softmax
+from faithsum_fast.ops.layer_steps import HeadNorms, add_norm, gated_silu, rotate_and_store
+from faithsum_fast.ops.linear import Linear
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+
+
+def is_llama_like(model: Any) -> bool:
+    config = model.config
+    return (
+        config.model_type in FAMILIES
+        and type(model).__module__.startswith("transformers.models.")
+        and config.hidden_act in ("silu", "swish")
+    )
+
+
+def _linear(*modules: Any, float_out: bool = False) -> Linear:
+    layers = [(module.weight.detach(), None if module.bias is None else module.bias.detach()) for module in modules]
+    return Linear(*layers, float_out=float_out)
+
+
+class _Block:
+    def __init__(self, block: Any, config: Any) -> None:
+        attention, mlp = block.self_attn, block.mlp
+        self.attention_norm = block.input_layernorm.weight.detach()
+        self.query_key_value = _linear(attention.q_proj, attention.k_proj, attention.v_proj)
+        self.attention_out = _linear(attention.o_proj)
+        self.mlp_norm = block.post_attention_layernorm.weight.detach()
+        self.gate_up = _linear(mlp.gate_proj, mlp.up_proj)
+        self.down = _linear(mlp.down_proj)
+        self.head_norms = None
+        if config.model_type == "qwen3":
+            weights = attention.q_norm.weight.detach(), attention.k_norm.weight.detach()
+            self.head_norms = HeadNorms(*weights, config.rms_norm_eps)
+        # Mistral has one window for the model; Qwen sets it layer by layer.
+        window = getattr(config if config.model_type == "mistral" else attention, "sliding_window", None)
+        self.softmax = Softmax(attention.scaling, window or NO_WINDOW)
+        self.nbytes = sum(part.nbytes for part in (self.query_key_value, self.attention_out, self.gate_up, self.down))
+
+
+class Llama(Model):
+    def __init__(self, model: Any) -> None:
+        config, body = model.config, model.model
+        self._embedding = body.embed_tokens.weight.detach()
+        self._blocks = [_Block(block, config) for block in body.layers[: config.num_hidden_layers]]
+        self._norm, self._eps = body.norm.weight.detach(), config.rms_norm_eps
+        self._head = _linear(model.lm_head, float_out=True)
+        self.dtype, self.device = self._embedding.dtype, self._embedding.device
+        # The frequencies carry the config's rotary scaling, such as Llama 3.1's.
+        rotary = body.rotary_emb
+        dynamic = rotary.rope_type in ("dynamic", "longrope")  # these overwrite inv_freq after a long input
+        self._frequencies = (rotary.original_inv_freq if dynamic else rotary.inv_freq).to(self.device, torch.float32)
+        self._rotary_scale = rotary.attention_scaling
+        self.shape = Shape(
+            layers=len(self._blocks),
+            heads=config.num_attention_heads,
+            kv_heads=config.num_key_value_heads,
+            head_dim=body.layers[0].self_attn.head_dim,
+            hidden=config.hidden_size,
+            intermediate=config.intermediate_size,
+            vocabulary=self._head.widths[0],
+            context=context_of(config),
+            tied_embeddings=config.tie_word_embeddings,
+        )
+        self.weight_bytes = self._embedding.nbytes + self._head.nbytes + sum(block.nbytes for block in self._blocks)
+
+    def forward(self, step: Step) -> Tensor:
+        reads = step.reads
+        residual, update = self._embedding[step.tokens].float(), None
+        angles = step.positions[:, None].float() * self._frequencies
+        cos, sin = angles.cos() * self._rotary_scale, angles.sin() * self._rotary_scale
+        for layer, block in enumerate(self._blocks):
+            x = add_norm(residual, update, block.attention_norm, self._eps)
+            if layer in step.early_layers:
+                step.early[layer] = residual[:reads].to(self.dtype, copy=True)
+            query, key, value = block.query_key_value.each(x)
+            caches = step.keys[layer], step.values[layer]
+            query = rotate_and_store(query, key, value, cos, sin, step.slots, *caches, block.head_norms)
+            if block is self._blocks[-1]:  # the other rows were needed only for their keys and values
+                if not reads:
+                    return x[:0]
+                query, residual = query[:reads], residual[:reads]
+            update = block.attention_out(step.attend(layer, query, block.softmax).flatten(1))
+            x = add_norm(residual, update, block.mlp_norm, self._eps)
+            update = block.down(gated_silu(*block.gate_up.each(x)))
+        return add_norm(residual, update, self._norm, self._eps)
+
+    def project(self, hidden: Tensor) -> Tensor:
+        return self._head(hidden)

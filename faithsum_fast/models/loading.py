@@ -1,0 +1,71 @@
+"""Loads a model and its tokenizer from a hub name or a folder, with one clear message when that fails."""
+
+import os
+from typing import Any
+
+import torch
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from safetensors import SafetensorError
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from faithsum_fast.errors import FaithsumError
+from faithsum_fast.ops.backend import DTYPE_CODES
+
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPE_CODES}
+
+
+def choose_device(device: str | torch.device | None) -> torch.device:
+    try:
+        chosen = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+    except RuntimeError as error:
+        raise FaithsumError(f"unknown device {device!r}: use cpu, cuda or cuda:N") from error
+    if chosen.type not in ("cpu", "cuda"):
+        raise FaithsumError(f"the device {chosen} is not supported: use cpu or cuda")
+    if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
+        raise FaithsumError(f"the device {chosen} is not available: torch sees {torch.cuda.device_count()} GPUs")
+    return chosen
+
+
+def choose_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
+    if dtype is None:  # half the memory traffic of fp32, on any CPU
+        old_gpu = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+        return torch.float16 if old_gpu else torch.bfloat16
+    if (name := str(dtype).removeprefix("torch.")) not in DTYPES:
+        raise FaithsumError(f"unknown dtype {dtype!r}: choose from {', '.join(DTYPES)}")
+    return DTYPES[name]
+
+
+def load(
+    name: str | os.PathLike[str], dtype: str | torch.dtype | None, device: str | torch.device | None
+) -> tuple[Any, Any]:
+    """Returns transformers' model and tokenizer."""
+    name, device = os.fspath(name), choose_device(device)
+    dtype = choose_dtype(dtype, device)
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise FaithsumError(f"the architecture {config.model_type} is not supported: it is not decoder-only")
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, trust_remote_code=False, output_loading_info=True
+        )
+    except FaithsumError:
+        raise
+    except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
+        raise FaithsumError(f"cannot load the model {name}: {_reason(error)}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise FaithsumError(f"cannot load {name} as {type(model).__name__}: it has no weights for {missing[0]}")
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder with no tokenizer
+        raise FaithsumError(f"cannot load the model {name}: it has no tokenizer files")
+    return model.to(device), tokenizer
+
+
+def _reason(error: BaseException) -> str:
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, GatedRepoError):
+            return "it is gated. Accept its terms on its Hugging Face page, then run `hf auth login` or set HF_TOKEN"
+        if isinstance(cause, RepositoryNotFoundError):
+            return "there is no such folder or hub model. If it is private, run `hf auth login` or set HF_TOKEN"
+        cause = cause.__cause__
+    return str(error).strip().partition("\n")[0]

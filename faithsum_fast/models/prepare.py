@@ -1,0 +1,101 @@
+"""Turns a transformers model into one of ours, once, and again whenever its weights have changed."""
+
+from collections.abc import Hashable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from faithsum_fast.errors import FaithsumError
+from faithsum_fast.models.adapter import Adapter
+from faithsum_fast.models.base import Model
+from faithsum_fast.models.llama import Llama, is_llama_like
+from faithsum_fast.ops.backend import DTYPE_CODES
+from faithsum_fast.ops.linear import product_route
+
+_prepared: WeakKeyDictionary[nn.Module, tuple[Hashable, Model]] = WeakKeyDictionary()
+
+
+def prepare(model: Any) -> Model:
+    """`convert`, remembered for as long as the caller's model lives and stays the same."""
+    _refuse_unsupported(model)
+    state = _fingerprint(model)
+    if model not in _prepared or _prepared[model][0] != state:
+        _prepared.pop(model, None)  # frees the old packed weights first
+        _prepared[model] = state, convert(model)
+    return _prepared[model][1]
+
+
+def convert(model: Any) -> Model:
+    """The given model is only read, and stays usable."""
+    _refuse_unsupported(model)
+    try:
+        return Llama(model) if is_llama_like(model) else Adapter(model)
+    except FaithsumError as error:
+        raise FaithsumError(f"the architecture {type(model).__name__} is not supported: {error}") from error
+
+
+def end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
+    ids = model.generation_config.eos_token_id
+    ids = tokenizer.eos_token_id if ids is None else ids
+    return frozenset([] if ids is None else [ids] if isinstance(ids, int) else ids)
+
+
+def _refuse_unsupported(model: Any) -> None:
+    name = type(model).__name__
+    if not isinstance(model, nn.Module) or not hasattr(model, "config"):
+        raise FaithsumError(f"expected a transformers model, not {name}")
+    if getattr(model, "peft_config", None):
+        raise FaithsumError("LoRA and other PEFT adapters are not supported: merge them with merge_and_unload()")
+    if getattr(model.config, "quantization_config", None):
+        raise FaithsumError("quantised models are not supported: load the model in float32, bfloat16 or float16")
+    if model.config.is_encoder_decoder or not model.can_generate():
+        raise FaithsumError(f"the architecture {name} is not supported: it is not a decoder-only language model")
+    for path, module in model.named_modules():
+        _refuse_altered(path or name, module)
+    for what, kinds in (
+        ("devices", {parameter.device for parameter in model.parameters()}),
+        ("dtypes", {parameter.dtype for parameter in model.parameters()}),
+    ):
+        if len(kinds) > 1:
+            raise FaithsumError(f"the model's weights have several {what}: {', '.join(sorted(map(str, kinds)))}")
+    if model.dtype not in DTYPE_CODES:
+        raise FaithsumError(f"{model.dtype} weights are not supported: use float32, bfloat16 or float16")
+    if model.device.type not in ("cpu", "cuda"):
+        raise FaithsumError(f"the device {model.device} is not supported: use cpu or cuda")
+
+
+def _refuse_altered(path: str, module: nn.Module) -> None:
+    """We read weights and do not call every module, so anything added to a module's work would be lost."""
+    kind = type(module)
+    origin = kind.__module__
+    if not origin.startswith(("torch.nn.modules.", "transformers.", "transformers_modules.")):
+        what = "LoRA" if "lora" in f"{origin}.{kind.__name__}".lower() else "quantised or custom"
+        raise FaithsumError(f"{what} layers are not supported: {path} is a {origin}.{kind.__name__}")
+    for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+        if not getattr(hook, "__module__", "").startswith("transformers."):  # those only record outputs
+            raise FaithsumError(f"forward hooks are not supported: {path} has one")
+    if "forward" in vars(module) and not hasattr(module, "_hf_hook"):  # accelerate's only moves tensors
+        raise FaithsumError(f"a replaced or compiled forward method is not supported: {path} has one")
+    for name, parameter in module.named_parameters(recurse=False):
+        if type(parameter) is not nn.Parameter or not parameter.is_floating_point():
+            raise FaithsumError(f"quantised weights are not supported: {path}.{name} is one")
+
+
+def _fingerprint(model: Any) -> Hashable:
+    # Version counters miss writes through `.data`, which is how adapters are merged, so every byte is read.
+    parameters = [parameter.detach() for parameter in model.parameters()]
+    sums = torch.stack([_checksum(parameter) for parameter in parameters]).tolist()
+    layout = tuple((parameter.data_ptr(), parameter.shape) for parameter in parameters)
+    route = product_route(model.device, model.dtype)
+    return tuple(sums), layout, model.dtype, route, model.config.to_json_string(use_diff=False)
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    """Sums each row's bits as integers and weights the sums by row, so that moved rows show too."""
+    rows = tensor.contiguous().view(len(tensor) if tensor.ndim > 1 else 1, -1)
+    aligned = rows.nbytes // len(rows) % 8 == 0 and rows.storage_offset() * rows.itemsize % 8 == 0
+    sums = rows.view(torch.int64 if aligned else torch.int16).sum(1)
+    sums ^= sums >> 29  # without this, flipped sign bits could cancel
+    return (sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum()

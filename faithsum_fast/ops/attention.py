@@ -1,0 +1,113 @@
+"""Attention over cached keys, with the attention mass on each sentence taken in the same pass."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from faithsum_fast.ops import flash
+from faithsum_fast.ops.attention_plan import AttentionPlan, clip, slots_of
+from faithsum_fast.ops.backend import TRITON, TWIN, backend_for, float_dtype, require, run_native, triton_kernels
+
+NO_WINDOW = 2**30
+CPU_PIECE_ROWS = 192
+
+
+class Softmax(NamedTuple):
+    """How a layer turns q·k into weights."""
+
+    scale: float
+    window: int = NO_WINDOW  # a query sees this many positions, its own included
+    softcap: float = 0.0  # if set, scores become softcap·tanh(score/softcap)
+
+
+def attention_twin(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    plan: AttentionPlan,
+    softmax: Softmax,
+    layer: int = 0,
+    mass: Tensor | None = None,
+) -> Tensor:
+    """One reader at a time, with the whole attention matrix. It ignores the plan's pieces, and so tests them."""
+    outputs, row, device = [], 0, query.device
+    for reader in plan.readers:
+        spans = clip(reader.spans, 0, reader.end)
+        slots = torch.from_numpy(slots_of(spans)).to(device)
+        positions = torch.cat([torch.arange(at, at + length, device=device) for _, length, at in spans])
+        k, v = (x[:, slots].float().repeat_interleave(plan.heads // plan.kv_heads, 0) for x in (keys, values))
+        scores = torch.einsum("qhd,hkd->hqk", query[row : row + reader.queries].float(), k) * softmax.scale
+        if softmax.softcap:
+            scores = softmax.softcap * torch.tanh(scores / softmax.softcap)
+        distance = torch.arange(reader.position, reader.end, device=device)[:, None] - positions
+        weights = scores.masked_fill((distance < 0) | (distance >= softmax.window), -math.inf).softmax(-1)
+        outputs.append(torch.einsum("hqk,hkd->qhd", weights, v))
+        if mass is not None and reader.pooling:
+            pooled = torch.einsum("h,hqk->qk", reader.pooling.head_weights[layer].to(device), weights)
+            for column, (start, end) in enumerate(reader.pooling.sentences):
+                inside = (positions >= start) & (positions < end)
+                mass[row : row + reader.queries, column] += (pooled * inside).sum(-1)
+        row += reader.queries
+    return torch.cat(outputs).to(query.dtype)
+
+
+def decode_attention(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    plan: AttentionPlan,
+    softmax: Softmax,
+    layer: int = 0,
+    mass: Tensor | None = None,
+) -> Tensor:
+    """Causal attention of query [rows, heads, dim] on the caches [kv_heads, capacity, dim]; returns [rows, heads, dim].
+
+    A family's shared prefix is read once. For a reader with a Pooling, Σ_h weight[layer, h]·(softmax weight on
+    sentence s) is added to mass[row, s]; mass is [rows, plan.mass_width] in fp32.
+    """
+    _check(query, keys, values, plan, softmax)
+    device, head_weights = query.device, None
+    if mass is not None and plan.mass_width:
+        head_weights = plan.head_weights[layer]
+        require("mass", mass, (plan.rows, plan.mass_width), torch.float32, device)
+        require("head weights", head_weights, (head_weights.shape[0], plan.heads), torch.float32, device)
+    backend = backend_for(device)
+    if backend == TWIN:
+        return attention_twin(query, keys, values, plan, softmax, layer, mass)
+    out = torch.empty_like(query)
+    if backend == TRITON:
+        kernels = triton_kernels("attention")
+        tables = plan.tables(kernels.piece_rows(query.dtype, query.shape[2]))
+        kernels.attention(query, keys, values, out, *tables, head_weights, mass, *softmax)
+    else:
+        tables = plan.tables(CPU_PIECE_ROWS)
+        kv_heads, capacity, dim = keys.shape
+        counts = (tables.pieces.shape[0], tables.entries.shape[0], plan.rows, plan.heads, kv_heads, dim, capacity)
+        tensors = (query, keys, values, out, *tables[:-1], head_weights, mass)
+        settings = (plan.mass_width, softmax.window, softmax.scale, softmax.softcap)
+        run_native(backend, "attention", query.dtype, *tensors, *counts, *settings)
+    return out
+
+
+def prefill_attention(query: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan, softmax: Softmax) -> Tensor:
+    """The same for long runs of queries and no pooling: FlashAttention where it can serve, else our own kernel."""
+    by_flash = backend_for(query.device) == TRITON and flash.serves(query.device, query.dtype, query.shape[-1])
+    # FlashAttention counts its window in keys, which is not positions once some are hidden.
+    if not by_flash or softmax.softcap or (softmax.window != NO_WINDOW and plan.gathered.has_gaps):
+        return decode_attention(query, keys, values, plan, softmax)
+    _check(query, keys, values, plan, softmax)
+    window = softmax.window if softmax.window < plan.gathered.most_keys else None
+    return flash.attend(query, keys, values, plan.gathered, softmax.scale, window)
+
+
+def _check(query: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan, softmax: Softmax) -> None:
+    dtype, (_, capacity, dim) = float_dtype("query", query), keys.shape
+    require("query", query, (plan.rows, plan.heads, dim), dtype, plan.device)
+    require("keys", keys, (plan.kv_heads, capacity, dim), dtype, plan.device)
+    require("values", values, (plan.kv_heads, capacity, dim), dtype, plan.device)
+    if plan.slot_end > capacity:
+        raise ValueError(f"the plan reads {plan.slot_end} slots of a cache of {capacity}")
+    if plan.heads % plan.kv_heads or not 0 < softmax.window <= NO_WINDOW:
+        raise ValueError("heads must be a multiple of kv_heads, and the window from 1 to 2**30")

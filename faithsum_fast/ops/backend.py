@@ -1,0 +1,76 @@
+"""Which kernels serve a device, and the checks that make it safe to hand them addresses."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from faithsum_fast.errors import FaithsumError
+
+try:
+    native = import_module("faithsum_fast._C")
+except ModuleNotFoundError as error:
+    raise ImportError("faithsum_fast's extension is not built here: run `pip install -e .` or `make install`") from error
+
+TWIN, TRITON = "twin", "triton"
+CPU_KERNELS: dict[str, Any] = {kernels.name: kernels for kernels in native.supported_kernels()}  # best first
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+_BEST_CPU = next(iter(CPU_KERNELS))
+_forced = ContextVar("backend", default=os.environ.get("FAITHSUM_KERNELS") or None)
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Runs operators on `twin`, `triton` or one of the CPU's instruction sets, as FAITHSUM_KERNELS does."""
+    token = _forced.set(name)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+def backend_for(device: torch.device) -> str:
+    name = _forced.get()
+    if name is None:
+        return TRITON if device.type == "cuda" else _BEST_CPU
+    available = [TWIN, TRITON] if device.type == "cuda" else [*CPU_KERNELS, TWIN, TRITON]
+    if name not in available:
+        raise FaithsumError(f"FAITHSUM_KERNELS={name} cannot run on {device}; choose from {', '.join(available)}")
+    if name == TRITON and device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise FaithsumError("Triton kernels run on the CPU only in the interpreter: set TRITON_INTERPRET=1")
+    return name
+
+
+def triton_kernels(name: str) -> ModuleType:
+    """Imports a module of Triton kernels on first use, since Triton does not exist everywhere."""
+    return import_module(f"faithsum_kernels.{name}")
+
+
+def run_native(backend: str, kernel: str, dtype: torch.dtype, *fields: Tensor | float | None) -> None:
+    """Calls a C++ kernel with the fields of its argument struct in csrc/cpu/kernels.h."""
+    values = [field.data_ptr() if isinstance(field, Tensor) else 0 if field is None else field for field in fields]
+    getattr(CPU_KERNELS[backend], kernel)(DTYPE_CODES[dtype], torch.get_num_threads(), *values)
+
+
+def require(
+    name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device, strided: bool = False
+) -> None:
+    """Raises unless the tensor is as described and contiguous; with `strided`, its rows may lie apart."""
+    if tensor.shape != tuple(shape) or tensor.dtype != dtype or tensor.device != device:
+        found = f"{tuple(tensor.shape)} {tensor.dtype} on {tensor.device}"
+        raise ValueError(f"{name} must be {tuple(shape)} {dtype} on {device}, not {found}")
+    if not (tensor.is_contiguous() or (strided and tensor.stride(-1) == 1)):
+        raise ValueError(f"{name} must be contiguous")
+
+
+def float_dtype(name: str, tensor: Tensor) -> torch.dtype:
+    if tensor.dtype not in DTYPE_CODES:
+        raise ValueError(f"{name} must be float32, bfloat16 or float16, not {tensor.dtype}")
+    return tensor.dtype

@@ -1,0 +1,44 @@
+"""FlashAttention behind one call: the flash-attn package if it is installed, else the copy inside torch."""
+
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from faithsum_fast.ops.attention_plan import Gathered
+
+
+@cache
+def provider() -> str:
+    return "flash-attn" if find_spec("flash_attn") else "torch"
+
+
+@cache
+def serves(device: torch.device, dtype: torch.dtype, dim: int) -> bool:
+    return (
+        device.type == "cuda"
+        and dtype != torch.float32
+        and dim % 8 == 0
+        and dim <= 256
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+        and (provider() != "torch" or torch.backends.cuda.is_flash_attention_available())
+    )
+
+
+def attend(query: Tensor, keys: Tensor, values: Tensor, plan: Gathered, scale: float, window: int | None) -> Tensor:
+    """query is [rows, heads, dim] and the caches [kv_heads, capacity, dim]; returns [rows, heads, dim].
+
+    FlashAttention needs each reader's keys in one run, so they are copied. Its causal mask aligns a reader's
+    last query with its last key, which is what a chunk on top of a cached prefix needs.
+    """
+    k, v = (cache.transpose(0, 1).index_select(0, plan.slots).contiguous() for cache in (keys, values))
+    packed = (query, k, v, plan.query_offsets, plan.key_offsets, plan.most_queries, plan.most_keys)
+    left = -1 if window is None else window - 1
+    if provider() == "flash-attn":
+        from flash_attn import flash_attn_varlen_func
+
+        return flash_attn_varlen_func(*packed, softmax_scale=scale, causal=True, window_size=(left, 0))
+    return torch.ops.aten._flash_attention_forward(
+        *packed, 0.0, True, False, scale=scale, window_size_left=left, window_size_right=0
+    )[0]

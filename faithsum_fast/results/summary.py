@@ -1,0 +1,41 @@
+"""The result for one document."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+FORMAT = 1  # of a result row; see docs/results.md
+
+
+@dataclass
+class Summary:
+    """A field that does not apply to the method is None. Offsets count characters of the original text."""
+
+    id: Any
+    input: dict[str, Any] = field(repr=False)
+    settings: dict[str, Any] = field(repr=False)
+    summary: str | None = None
+    token_ids: list[int] | None = field(default=None, repr=False)
+    finish_reason: str | None = None
+    draft: str | None = None
+    spans: list[list[int]] | None = field(default=None, repr=False)
+    scores: list[float] | None = field(default=None, repr=False)
+    key_sentences: list[int] | None = None
+    quotes: list[dict[str, Any]] | None = None
+    citations: list[dict[str, Any]] | None = None
+    prompts: dict[str, str] | None = field(default=None, repr=False)
+    warnings: list[str] = field(default_factory=list)
+    error: str | None = None
+
+    def __str__(self) -> str:
+        return self.summary or ""
+
+    def sentence(self, index: int) -> str:
+        """The source sentence that `key_sentences` or a citation's `sources` refers to."""
+        start, end = (self.spans or [])[index]
+        document = self.input.get("document")
+        return (" ".join(self.input["sentences"]) if document is None else document)[start:end]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The row that `-o` writes."""
+        values = ((each.name, getattr(self, each.name)) for each in fields(self))
+        return {"format": FORMAT} | {name: value for name, value in values if value is not None or name == "error"}

@@ -1,0 +1,110 @@
+"""The public class for summarising and citing."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, overload
+
+import torch
+
+from faithsum_fast.engine.loop import Limits, Run
+from faithsum_fast.engine.memory import parse_size
+from faithsum_fast.errors import FaithsumError
+from faithsum_fast.methods.recipes import Recipes
+from faithsum_fast.methods.rows import result_for
+from faithsum_fast.methods.settings import CITE_OPTIONS, CITE_SOURCES, DEFAULT_MODEL, Settings, check_choice, check_count
+from faithsum_fast.models.base import Model
+from faithsum_fast.models.loading import load
+from faithsum_fast.models.prepare import convert, end_tokens, prepare
+from faithsum_fast.results.summary import Summary
+from faithsum_fast.text.chat import ChatEncoder
+
+Row = str | Mapping[str, Any]
+
+
+class Summarizer:
+    """Summarises documents with a language model. The options are listed in docs/usage.md."""
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        """Takes a loaded transformers model, which stays usable and unchanged. Later changes to it are followed."""
+        prepare(model)
+        self._describe(model, tokenizer)
+        self._source = model
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | os.PathLike[str] = DEFAULT_MODEL,
+        dtype: str | torch.dtype | None = None,
+        device: str | torch.device | None = None,
+    ) -> "Summarizer":
+        """Loads a hub model or a folder. By default in bfloat16, on a GPU if there is one."""
+        model, tokenizer = load(name, dtype, device)
+        summarizer = cls.__new__(cls)
+        summarizer._describe(model, tokenizer)
+        summarizer._source = convert(model)  # nobody else holds transformers' model, so it is let go
+        return summarizer
+
+    @overload
+    def summarize(self, documents: Row, method: str | None = None, **options: Any) -> Summary: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def summarize(self, documents: Iterable[Row], method: str | None = None, **options: Any) -> Iterator[Summary]: ...
+
+    def summarize(self, documents: Any, method: str | None = None, **options: Any) -> Summary | Iterator[Summary]:
+        """One text or row gives a Summary, or raises FaithsumError.
+
+        An iterable of them gives a lazy iterator in input order, where a row that fails has its `error` set.
+        """
+        return self._run(documents, options | {"method": method}, citing=False)
+
+    @overload
+    def cite(self, document: Row, summary: str | None = None, **options: Any) -> Summary: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def cite(self, document: Iterable[Row], summary: None = None, **options: Any) -> Iterator[Summary]: ...
+
+    def cite(self, document: Any, summary: str | None = None, **options: Any) -> Summary | Iterator[Summary]:
+        """Finds the source sentences behind each sentence of a summary that came from anywhere.
+
+        Takes a document and its summary, or rows that each have a `summary`, as `summarize` takes them.
+        """
+        if summary is not None:
+            if not isinstance(document, str | Mapping):
+                raise FaithsumError("`summary` goes with one document; for several, give each row its own `summary`")
+            document = {**({"document": document} if isinstance(document, str) else document), "summary": summary}
+        return self._run(document, options, citing=True)
+
+    def _describe(self, model: Any, tokenizer: Any) -> None:
+        self._name = model.config.name_or_path or type(model).__name__
+        self._encoder, self._end_tokens = ChatEncoder(tokenizer), end_tokens(model, tokenizer)
+
+    def _run(self, items: Any, options: dict[str, Any], citing: bool) -> Summary | Iterator[Summary]:
+        settings, batch_size, memory = parse_options(options, citing)
+        single = isinstance(items, str | Mapping)
+        if not single and (isinstance(items, bytes) or not isinstance(items, Iterable)):
+            raise FaithsumError(f"expected a text, a row or an iterable of them, not {type(items).__name__}")
+        model = self._source if isinstance(self._source, Model) else prepare(self._source)
+        recipes = Recipes(settings, self._encoder, model.shape, self._end_tokens)
+        record = {"model": self._name, "dtype": str(model.dtype).removeprefix("torch.")}
+        record |= settings.record(CITE_OPTIONS if citing else None)
+        fill = recipes.cite if citing else recipes.summarize
+        work = (result_for(item, index, record, fill) for index, item in enumerate([items] if single else items))
+        results = iter(Run(model, work, Limits.of(model, batch_size, memory)))
+        if not single:
+            return results
+        (result,) = results
+        if result.error is not None:
+            raise FaithsumError(result.error)
+        return result
+
+
+def parse_options(options: Mapping[str, Any], citing: bool) -> tuple[Settings, int | None, int | None]:
+    """Checks the keywords of `summarize` or `cite`. Returns the settings, the batch size and the memory in bytes."""
+    rest = dict(options)
+    batch_size, memory = rest.pop("batch_size", None), rest.pop("memory", None)
+    if batch_size is not None:
+        check_count("batch_size", batch_size, 1)
+    settings = Settings.of(rest, CITE_OPTIONS if citing else None)
+    if citing:
+        check_choice("attribution for citing", settings.attribution, CITE_SOURCES)
+    return settings, batch_size, None if memory is None else parse_size(memory)

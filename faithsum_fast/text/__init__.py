@@ -1,0 +1,1 @@
+"""Sentences, prompt strings and their tokens."""

@@ -1,0 +1,29 @@
+"""What is kept of a generated text: whole sentences, or the attribution paper's clean-up."""
+
+import re
+
+from faithsum_fast.text.sentences import Document
+
+_STOPS = ".!?。！？"
+_ENDS_SENTENCE = re.compile(rf"[{_STOPS}…][\"'”’»)\]*_]*$")
+_LIST_NUMBER = re.compile(r"\d{1,2}\.")
+
+
+def whole_sentences(text: str) -> str:
+    """Drops the unfinished end of a text that was cut off. Returns "" if no sentence in it is finished."""
+    # An abbreviation at the cut looks like an ending; it shows itself by joining the word after it.
+    continued = Document.split(f"{text} Name")
+    for start, end in reversed(continued.spans):
+        sentence = continued.text[start:end]
+        if end <= len(text) and _ENDS_SENTENCE.search(sentence) and not _LIST_NUMBER.fullmatch(sentence):
+            return text[:end]
+    return text[: max(map(text.rfind, "。！？")) + 1]  # Punkt does not know these marks
+
+
+def paper_clean_up(text: str, style: str) -> str:
+    sentences = Document.split(text).sentences
+    if style == "xsum":
+        return "".join(sentences[:1])
+    if style == "cnndm":
+        return " ".join(sentence for sentence in sentences if sentence[-1] in _STOPS)
+    return text.rpartition("\n\n")[2]

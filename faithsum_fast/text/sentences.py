@@ -1,0 +1,78 @@
+"""Splits text into sentences with NLTK's Punkt algorithm and our own word lists, so nothing is downloaded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nltk.tokenize.punkt import PunktParameters, PunktSentenceTokenizer
+
+Range = tuple[int, int]  # start and end, the end exclusive
+
+_ABBREVIATIONS = """
+    mr mrs ms dr prof sr jr st rev fr hon gov sen rep pres gen col lt maj capt cmdr adm sgt cpl pvt det insp supt
+    jan feb aug sept sep oct nov dec inc corp co ltd bros dept univ ave blvd mt ft vs v e.g i.e cf approx
+    u.s u.k u.n u.s.a d.c l.a n.y n.j a.m p.m ph.d p.l u.s.c h.r calif fla
+"""
+# After an abbreviation or an initial, these words, capitalised, begin a new sentence.
+_SENTENCE_STARTERS = """
+    the he she it they we but however in this that there these those his her their when while if some many
+"""
+
+_parameters = PunktParameters()
+_parameters.abbrev_types = set(_ABBREVIATIONS.split())
+_parameters.sent_starters = set(_SENTENCE_STARTERS.split())
+_punkt = PunktSentenceTokenizer(_parameters)
+
+
+def split_sentences(text: str) -> list[Range]:
+    """The character range of each sentence, without surrounding white space. A line break always ends one."""
+    spans, line_start = [], 0
+    for line in text.splitlines(keepends=True):
+        for start, end in _punkt.span_tokenize(line):
+            sentence = line[start:end]
+            if stripped := sentence.strip():
+                first = line_start + start + len(sentence) - len(sentence.lstrip())
+                spans.append((first, first + len(stripped)))
+        line_start += len(line)
+    return spans
+
+
+@dataclass(frozen=True)
+class Document:
+    """A text and the ranges of its sentences."""
+
+    text: str
+    spans: Sequence[Range]
+
+    @classmethod
+    def split(cls, text: str) -> "Document":
+        return cls(text, split_sentences(text))
+
+    @classmethod
+    def joined(cls, sentences: Sequence[str]) -> "Document":
+        spans, start = [], 0
+        for sentence in sentences:
+            spans.append((start, start + len(sentence)))
+            start += len(sentence) + 1
+        return cls(" ".join(sentences), spans)
+
+    def sentence(self, index: int) -> str:
+        start, end = self.spans[index]
+        return self.text[start:end]
+
+    def separator(self, index: int) -> str:
+        """The text between this sentence and the one before."""
+        return self.text[self.spans[index - 1][1] if index else 0 : self.spans[index][0]]
+
+    @property
+    def sentences(self) -> list[str]:
+        return [self.text[start:end] for start, end in self.spans]
+
+    def keeping(self, mask: Sequence[bool]) -> str:
+        """The kept sentences, each but the first after its own separator."""
+        kept = [index for index, keep in enumerate(mask) if keep]
+        return "".join((self.separator(i) if n else "") + self.sentence(i) for n, i in enumerate(kept))
+
+    def masking(self, hidden: Sequence[str]) -> str:
+        """The text with every sentence that equals one of `hidden` replaced by [MASK]."""
+        shown = ("[MASK]" if sentence in hidden else sentence for sentence in self.sentences)
+        return "".join(self.separator(index) + sentence for index, sentence in enumerate(shown))
