@@ -12,6 +12,8 @@ constexpr float kNoScore = -1e30f;  // a running maximum before any key; finite,
 // Queries meet keys as 32-bit words: one fp32 value each, or two bf16 values where one instruction
 // multiplies such pairs.
 template <class T> struct Words {
+  static constexpr int kPerWord = 1;
+  static FAITHSUM_INLINE Vec vector(const T* from) { return load(from); }
   static int64_t count(int64_t dim) { return round_up(dim, kLanes); }
   static FAITHSUM_INLINE void fill(float* to, const T* from, int64_t dim) {
     for (int64_t i = 0; i < dim; i += kLanes) store(to + i, load(from + i, dim - i));
@@ -23,6 +25,8 @@ template <class T> struct KeyWords : Words<T> {};
 
 #if defined(__AVX512BF16__) || defined(FAITHSUM_EMULATE_BF16)
 template <> struct KeyWords<BF16> {
+  static constexpr int kPerWord = 2;
+  static FAITHSUM_INLINE Vec vector(const BF16* from) { return read<Vec>(from); }
   static int64_t count(int64_t dim) { return round_up(dim, 2 * kLanes) / 2; }
   static FAITHSUM_INLINE void fill(float* to, const BF16* from, int64_t dim) {
     for (int64_t i = 0; i < dim; i += 2 * kLanes)
@@ -70,9 +74,9 @@ template <class T> class PieceAttention {
   }
 
   void run(const Piece& to_run, int64_t head) {
-    piece = to_run, kv_head = head, rows = piece.entries * group;
+    piece = to_run, kv_head = head, rows = piece.entries * group, passed_sentences = 0;
     if (!a.head_weights) piece.sentences = 0;
-    wide = rows > kLanes * 3 / 4;
+    wide = rows > kLanes * 3 / 4 || a.dim != words * KeyWords<T>::kPerWord;
     begin();
     int64_t first = INT32_MAX, last = 0;
     for (int64_t row = 0; row < rows; ++row)
@@ -80,12 +84,14 @@ template <class T> class PieceAttention {
     for (const Span* span = a.spans + piece.first_span; span < a.spans + piece.first_span + piece.spans; ++span) {
       const int64_t end = lesser<int64_t>(span->length, last + 1 - span->position);
       for (int64_t at = greater<int64_t>(0, first - a.window + 1 - span->position); at < end; at += kBlockKeys) {
-        load_block(span->slot + at, span->position + at, end - at);
+        find_block(span->slot + at, span->position + at, end - at);
         if (wide) {
+          widen_block();
           for (int64_t row = 0; row < rows; row += kPanelRows)
             with_constant<kPanelVectors>(ceil_div(rows - row, kLanes), [&](auto n) { attend_panel<n>(row); });
         } else {
-          for (int64_t row = 0; row < rows; ++row) attend_row(row);
+          for (int64_t row = 0; row < rows; row += kFewRows)
+            with_constant<kFewRows>(rows - row, [&](auto n) { attend_rows<n>(row); });
         }
       }
     }
@@ -93,8 +99,10 @@ template <class T> class PieceAttention {
   }
 
  private:
-  // Many rows ("wide") go in panels with a row in each lane. A few rows keep head dimensions or keys in the lanes.
+  // Many rows ("wide") go in panels with a row in each lane. A few rows read the cache directly, with
+  // head dimensions in the lanes.
   static constexpr int kPanelVectors = 3, kPanelRows = kPanelVectors * kLanes, kTile = kLanes == 16 ? 8 : 4;
+  static constexpr int kFewRows = kLanes == 16 ? 6 : 3, kFewVectors = kLanes == 16 ? 4 : 2;
 
   const AttentionArgs& a;
   const Partials partials;
@@ -105,7 +113,8 @@ template <class T> class PieceAttention {
   Piece piece;
   int64_t kv_head, rows;
   bool wide;
-  int32_t block_position, block_keys;
+  int32_t block_position, block_keys, passed_sentences;
+  const T *cached_keys, *cached_values;
   const char *next_keys, *next_values;
   int64_t next_bytes;
 
@@ -149,18 +158,24 @@ template <class T> class PieceAttention {
     }
   }
 
-  void load_block(int64_t slot, int64_t position, int64_t keys_left) {
+  void find_block(int64_t slot, int64_t position, int64_t keys_left) {
     block_position = position, block_keys = lesser<int64_t>(kBlockKeys, keys_left);
-    const int64_t width = a.dim, at = (kv_head * a.capacity + slot) * width;
-    const T *key = static_cast<const T*>(a.keys) + at, *value = static_cast<const T*>(a.values) + at;
-    for (int64_t k = 0, count = block_keys; k < count; ++k, key += width, value += width) {
-      KeyWords<T>::fill(keys + k * words, key, width);
-      Words<T>::fill(values + k * dim, value, width);
+    while (passed_sentences < piece.sentences && a.sentences[piece.first_sentence + passed_sentences].end <= position)
+      ++passed_sentences;
+    const int64_t at = (kv_head * a.capacity + slot) * a.dim;
+    cached_keys = static_cast<const T*>(a.keys) + at, cached_values = static_cast<const T*>(a.values) + at;
+    next_keys = reinterpret_cast<const char*>(cached_keys + block_keys * a.dim);
+    next_values = reinterpret_cast<const char*>(cached_values + block_keys * a.dim);
+    next_bytes = lesser<int64_t>(kBlockKeys, keys_left - block_keys) * a.dim * sizeof(T);
+  }
+
+  void widen_block() {
+    for (int64_t k = 0, count = block_keys, width = a.dim; k < count; ++k) {
+      KeyWords<T>::fill(keys + k * words, cached_keys + k * width, width);
+      Words<T>::fill(values + k * dim, cached_values + k * width, width);
     }
-    // Scores are computed for whole vectors of keys; those past the end are masked.
-    __builtin_memset(keys + block_keys * words, 0, (round_up(block_keys, kLanes) - block_keys) * words * sizeof(float));
-    next_keys = reinterpret_cast<const char*>(key), next_values = reinterpret_cast<const char*>(value);
-    next_bytes = lesser<int64_t>(kBlockKeys, keys_left - block_keys) * width * sizeof(T);
+    // Scores are computed for whole tiles of keys; those past the end are not used.
+    __builtin_memset(keys + block_keys * words, 0, (round_up(block_keys, kTile) - block_keys) * words * sizeof(float));
   }
 
   // Called between pieces of arithmetic, so that the next block arrives while this one is used.
@@ -180,35 +195,53 @@ template <class T> class PieceAttention {
 
   // Calls add(s, start, end) with the part of the block, in keys, that lies in the piece's sentence s.
   template <class Add> FAITHSUM_INLINE void for_block_sentences(Add add) const {
-    for (int s = 0; s < piece.sentences; ++s) {
+    for (int s = passed_sentences; s < piece.sentences; ++s) {
       const Sentence sentence = a.sentences[piece.first_sentence + s];
       const int32_t start = sentence.start - block_position, end = sentence.end - block_position;
       if (start >= block_keys) break;
-      if (end > 0) add(s, greater(start, 0), lesser(end, block_keys));
+      add(s, greater(start, 0), lesser(end, block_keys));
     }
   }
 
-  void attend_row(int64_t row) {
-    const float* query = queries + row * words;
-    float* mine = state + row * state_size();
-    const int32_t count = block_keys;
-    const int64_t lines = ceil_div(a.dim * sizeof(T) * kLanes, 64 * 2 * rows);  // the block's, over all the calls below
+  // Each loop prefetches its own part of the next block, a key or a value at a time.
+  template <int Rows> __attribute__((noinline)) void attend_rows(int64_t row) {
+    constexpr int kKeys = 4, kRuns = kLanes / kKeys;  // keys summed in registers, and such runs to a vector of scores
+    const int64_t count = block_keys, width = dim, ahead = kBlockKeys * width;
+    const float* const query = queries + row * words;
+    for (int64_t first = 0; first < count; first += kLanes) {
+      Vec runs[Rows][kRuns];
+      for (int run = 0; run < kRuns; ++run) {
+        const T* key[kKeys];
+        FAITHSUM_UNROLL for (int j = 0; j < kKeys; ++j) key[j] = cached_keys + lesser(first + run * kKeys + j, count - 1) * width;
+        Vec dots[Rows][kKeys] = {};
+        for (int64_t i = 0, size = words; i < size; i += kLanes)
+          FAITHSUM_UNROLL for (int j = 0; j < kKeys; ++j) {
+            const T* from = key[j] + i * KeyWords<T>::kPerWord;
+            __builtin_prefetch(from + ahead, 0, 2);
+            const Vec part = KeyWords<T>::vector(from);
+            FAITHSUM_UNROLL for (int r = 0; r < Rows; ++r)
+              dots[r][j] = KeyWords<T>::multiply_add(dots[r][j], part, load(query + r * size + i));
+          }
+        FAITHSUM_UNROLL for (int r = 0; r < Rows; ++r) runs[r][run] = sum_each<kKeys>(dots[r]);
+      }
+      FAITHSUM_UNROLL for (int r = 0; r < Rows; ++r) store(weights + r * kBlockKeys + first, sum_each<kRuns>(runs[r]));
+    }
+    for (int r = 0; r < Rows; ++r) weigh_row(row + r, weights + r * kBlockKeys);
+    for (int64_t i = 0; i < width; i += kFewVectors * kLanes)
+      with_constant<kFewVectors>((width - i) / kLanes, [&](auto n) { add_values<Rows, n>(row, i); });
+  }
 
+  // Turns a row's dot products into softmax weights in place, and adds them to its total and its sentences.
+  FAITHSUM_INLINE void weigh_row(int64_t row, float* const weights) {
+    float* const mine = state + row * state_size();
+    const int32_t count = block_keys;
+    const Ints distance = positions[row] - block_position - lane_index();
     Vec most = splat(mine[max_at()]);
     for (int32_t k = 0; k < count; k += kLanes) {
-      prefetch_lines(lines);
-      Vec dots[kLanes] = {};
-      for (int64_t i = 0; i < words; i += kLanes) {
-        const Vec part = load(query + i);
-        const float* key = keys + k * words + i;
-        FAITHSUM_UNROLL for (int j = 0; j < kLanes; ++j) dots[j] = KeyWords<T>::multiply_add(dots[j], part, load(key + j * words));
-      }
-      const Ints distance = positions[row] - block_position - k - lane_index();
-      const Vec score = fill_past(masked(scaled(sum_each(dots)), distance), count - k, -kInfinity);
+      const Vec score = fill_past(masked(scaled(load(weights + k)), distance - k), count - k, -kInfinity);
       store(weights + k, score);
       most = greater(most, score);
     }
-
     const float new_max = max_lanes(most);
     if (new_max > mine[max_at()]) {
       const Vec fade = exp_nonpositive(splat(mine[max_at()] - new_max));
@@ -229,22 +262,24 @@ template <class T> class PieceAttention {
         sum += (Bits)(lane_index() + (k - start)) < uint32_t(end - start) ? load(weights + k) : Vec{};
       mine[mass_at() + s] += sum_lanes(sum);
     });
-
-    for (int64_t i = 0; i < dim; i += 4 * kLanes)
-      with_constant<4>((dim - i) / kLanes, [&](auto n) { add_values<n>(mine + i, values + i, lines); });
   }
 
-  // Even and odd keys have their own sums, which hides the latency of the additions.
-  template <int Vectors> FAITHSUM_INLINE void add_values(float* out, const float* value, int64_t lines) {
-    Vec even[Vectors] = {}, odd[Vectors] = {};
-    const int32_t count = block_keys;
-    for (int32_t k = 0; k < count; k += 2, value += 2 * dim) {
-      if (k % kLanes == 0) prefetch_lines(lines);
-      FAITHSUM_UNROLL for (int v = 0; v < Vectors; ++v) even[v] += weights[k] * load(value + v * kLanes);
-      if (k + 1 == count) break;
-      FAITHSUM_UNROLL for (int v = 0; v < Vectors; ++v) odd[v] += weights[k + 1] * load(value + dim + v * kLanes);
+  template <int Rows, int Vectors> FAITHSUM_INLINE void add_values(int64_t row, int64_t first) {
+    const int64_t width = dim, size = state_size();
+    float* const out = state + row * size + first;
+    const T* value = cached_values + first;
+    Vec sums[Rows][Vectors] = {};
+    for (const float *weight = weights, *end = weight + block_keys; weight < end; ++weight, value += width) {
+      FAITHSUM_UNROLL for (size_t i = 0; i < Vectors * kLanes; i += 64 / sizeof(T))
+        __builtin_prefetch(value + kBlockKeys * width + i, 0, 2);
+      FAITHSUM_UNROLL for (int v = 0; v < Vectors; ++v) {
+        const Vec part = load(value + v * kLanes);
+        FAITHSUM_UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] += weight[r * kBlockKeys] * part;
+      }
     }
-    FAITHSUM_UNROLL for (int v = 0; v < Vectors; ++v) store(out + v * kLanes, load(out + v * kLanes) + even[v] + odd[v]);
+    FAITHSUM_UNROLL for (int r = 0; r < Rows; ++r)
+      FAITHSUM_UNROLL for (int v = 0; v < Vectors; ++v)
+        store(out + r * size + v * kLanes, load(out + r * size + v * kLanes) + sums[r][v]);
   }
 
   // sums[t][v] += scalars[t * across + i * along] * panel[i][v], for i below depth.

@@ -102,14 +102,13 @@ template <class T, int Rows, bool Widen> __attribute__((noinline)) void multiply
   FAITHSUM_UNROLL for (int r = 0; r < Rows; ++r)
     FAITHSUM_UNROLL for (int v = 0; v < 2; ++v)
       sums[r][v] = tile.first_block ? Vec{} : load(tile.sums + r * kPanel + v * kLanes);
-  const float *x = tile.x, *const end = x + tile.depth, *next_x = x + Rows * kDepth;
+  const float *x = tile.x, *const end = x + tile.depth;
   const char* ahead = tile.ahead;
   const int64_t ahead_step = tile.ahead_step;
   float* widened = tile.widened;
 #pragma GCC unroll 2
-  for (; x < end; ++x, widened += kPanel, weight += kPanel, next_x += kTileRows, ahead += ahead_step) {
+  for (; x < end; ++x, widened += kPanel, weight += kPanel, ahead += ahead_step) {
     __builtin_prefetch(ahead, 0, 2);
-    __builtin_prefetch(next_x, 0, 3);
     Vec left, right;
     if constexpr (Widen) {
       load_panel(weight, left, right);
