@@ -45,6 +45,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--articles", type=int, default=32)
     parser.addoption("--new-tokens", type=int, default=64)
     parser.addoption("--rounds", type=int, default=3)
+    parser.addoption("--library-batch-size", type=int, default=1, help="for context-cite; raise it on a GPU")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

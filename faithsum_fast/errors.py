@@ -1,5 +1,15 @@
 """The one exception that stands for bad input or an unsupported request."""
 
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+
 
 class FaithsumError(ValueError):
     """Something the caller can put right. The message names the cause."""
+
+
+def optional_module(name: str, extra: str, purpose: str) -> ModuleType:
+    if find_spec(name) is None:
+        raise FaithsumError(f"{purpose} needs {name}: install it, or faithsum_fast with the extra `{extra}`")
+    return import_module(name)

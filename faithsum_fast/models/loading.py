@@ -1,6 +1,8 @@
 """Loads a model and its tokenizer from a hub name or a folder, with one clear message when that fails."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -41,7 +43,7 @@ def load(
     """Returns transformers' model and tokenizer."""
     name, device = os.fspath(name), choose_device(device)
     dtype = choose_dtype(dtype, device)
-    try:
+    with loading(name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             raise FaithsumError(f"the architecture {config.model_type} is not supported: it is not decoder-only")
@@ -49,15 +51,21 @@ def load(
         model, report = AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
-    except FaithsumError:
-        raise
-    except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
-        raise FaithsumError(f"cannot load the model {name}: {_reason(error)}") from error
     if missing := sorted(report["missing_keys"]):
         raise FaithsumError(f"cannot load {name} as {type(model).__name__}: it has no weights for {missing[0]}")
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder with no tokenizer
         raise FaithsumError(f"cannot load the model {name}: it has no tokenizer files")
     return model.to(device), tokenizer
+
+
+@contextmanager
+def loading(name: object) -> Iterator[None]:
+    try:
+        yield
+    except FaithsumError:
+        raise
+    except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
+        raise FaithsumError(f"cannot load the model {name}: {_reason(error)}") from error
 
 
 def _reason(error: BaseException) -> str:

@@ -1,0 +1,1 @@
+"""The Triton kernels of faithsum_fast. Arguments are checked, and formulas given, in faithsum_fast.ops."""

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+NATIVE := CMakeLists.txt setup.py $(wildcard csrc/*.* csrc/*/*.*)
+
+.PHONY: install demo test lint
+
+install: .venv/installed
+
+demo: install
+	$(BIN)/faithsum info
+	$(BIN)/faithsum summarize examples/article.txt
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/test-tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt $(NATIVE) | $(BIN)/pip
+	$(PIP) --editable .
+	touch $@
+
+.venv/test-tools: pyproject.toml constraints.txt $(NATIVE) | $(BIN)/pip
+	$(PIP) --editable '.[test]'
+	touch $@ .venv/installed

@@ -1,0 +1,70 @@
+"""One call of every operator at a model's shape, beside its twin: for timing them and for compiling them."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from faithsum_fast.ops import attention, layer_steps, vocabulary
+from faithsum_fast.ops.attention_plan import AttentionPlan, Pooling, Reader, Span
+
+
+class Case(NamedTuple):
+    name: str
+    kernel: Callable[[], Any]
+    twin: Callable[[], Any]
+    bytes_read: int
+
+
+def kernel_cases(shape: dict[str, Any], dtype: torch.dtype, device: torch.device, documents: int, keys: int) -> Iterator[Case]:
+    """`shape` holds a transformers config's sizes. Each of the documents has `keys` cached tokens."""
+    heads, kv_heads, dim = shape["num_attention_heads"], shape["num_key_value_heads"], shape["head_dim"]
+    hidden, rows, softmax = shape["hidden_size"], 2 * documents, attention.Softmax(dim**-0.5)
+
+    def random(*size: int, dtype: torch.dtype = dtype) -> torch.Tensor:
+        return torch.randn(size, dtype=dtype, device=device)
+
+    def case(name: str, kernel: Callable[..., Any], twin: Callable[..., Any], size: int, *args: Any) -> Case:
+        return Case(name, partial(kernel, *args), partial(twin, *args), size)
+
+    caches = random(kv_heads, documents * (keys + 16), dim), random(kv_heads, documents * (keys + 16), dim)
+    pooling = Pooling([(start, start + 25) for start in range(0, keys - 25, 25)], torch.ones(1, heads))
+
+    def readers(slot: int, kind: str) -> list[Reader]:
+        own = [Span(slot, keys, 0)]
+        if kind == "pair":
+            return [Reader(keys - 1, 1, own), Reader(keys + 15, 1, [*own, Span(slot + keys, 16, keys)])]
+        queries = {"prefill": keys, "cite": 64, "short cite": 8}.get(kind, 1)
+        return [Reader(keys - queries, queries, own, None if kind in ("single", "prefill") else pooling)]
+
+    for kind in ("single", "pooled", "pair", "short cite", "cite", "prefill"):
+        count = min(documents, 4) if kind == "prefill" else documents
+        plan = AttentionPlan([readers(index * (keys + 16), kind) for index in range(count)], heads, kv_heads, device)
+        args: tuple[Any, ...] = (random(plan.rows, heads, dim), *caches, plan, softmax)
+        size = 2 * count * keys * kv_heads * dim * dtype.itemsize
+        if kind == "prefill":
+            yield case("prefill attention", attention.prefill_attention, attention.attention_twin, size, *args)
+        else:
+            args += (0, torch.zeros(plan.rows, plan.mass_width, device=device))
+            yield case(f"decode attention, {kind}", attention.decode_attention, attention.attention_twin, size, *args)
+
+    logits, pairs = random(rows, shape["vocab_size"]), [(row, row + 1) for row in range(0, rows, 2)]
+    rules = torch.tensor([vocabulary.PickRule(1.5, 0.5, 1.2)] * documents, device=device)
+    marks = (torch.rand(documents, shape["vocab_size"], device=device) < 0.01).to(torch.uint8)
+    pick = vocabulary.contrast_and_pick, vocabulary.contrast_and_pick_twin, logits.nbytes, logits, pairs, rules
+    yield case("contrast and pick", *pick)
+    yield case("contrast and pick, penalised", *pick, marks)
+    yield Case("contrast and pick, with scores", partial(pick[0], *pick[3:], None, True), partial(pick[1], *pick[3:]), logits.nbytes)
+    for name, from_mixture in (("Jensen-Shannon divergence", False), ("DoLa's divergence", True)):
+        yield case(name, vocabulary.divergence, vocabulary.divergence_twin, logits.nbytes, logits, pairs, from_mixture)
+
+    residual, gate = random(rows, hidden, dtype=torch.float32), random(rows, shape["intermediate_size"])
+    for name, update in (("norm", None), ("add and norm", random(rows, hidden))):
+        yield case(name, layer_steps.add_norm, layer_steps.add_norm_twin, residual.nbytes, residual, update, random(hidden), 1e-5)
+    yield case("gated activation", layer_steps.gated_silu, layer_steps.gated_silu_twin, 2 * gate.nbytes, gate, gate.clone())
+    projected = [random(rows, count * dim) for count in (heads, kv_heads, kv_heads)]
+    angles, slots = random(rows, dim // 2, dtype=torch.float32), layer_steps.Slots(torch.arange(rows).numpy(), device)
+    rotary = layer_steps.rotate_and_store, layer_steps.rotate_and_store_twin, sum(x.nbytes for x in projected)
+    for name, norms in (("rotary", None), ("rotary with head norms", layer_steps.HeadNorms(random(dim), random(dim), 1e-6))):
+        yield case(name, *rotary, *projected, angles.cos(), angles.sin(), slots, *caches, norms)

@@ -1,0 +1,61 @@
+"""A tokenizer and random models that need no download."""
+
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from benchmarks.articles import SAMPLES, read_articles
+
+END_TOKEN = 2
+TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500000.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 131072,
+    "rope_parameters": LLAMA3_ROPE | {"original_max_position_embeddings": 8192},
+}
+# The weights are large enough for attention to be uneven and for the tokens to depend on it.
+TINY = {
+    "vocab_size": 600,
+    "hidden_size": 64,
+    "intermediate_size": 88,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.2,
+}
+
+
+def small_tokenizer(size: int = 600) -> Any:
+    """Byte-level BPE learnt from the samples, with a chat template."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    controls, alphabet = ["<|pad|>", "<|im_start|>", "<|im_end|>"], pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=controls, initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator(read_articles(SAMPLES), trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token=controls[0], eos_token=controls[END_TOKEN], chat_template=TEMPLATE
+    )
+
+
+def random_model(family: str, shape: dict[str, Any], dtype: torch.dtype = torch.float32, device: str = "cpu") -> Any:
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **{"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": END_TOKEN} | shape)
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
+    for vector in (parameter for parameter in model.parameters() if parameter.ndim == 1):
+        vector += 0.2 * torch.randn_like(vector)  # norms start at 1 and biases at 0, which would hide a missed one
+    return model

@@ -1,0 +1,3 @@
+from faithsum_fast.cli import main
+
+main(prog_name="faithsum")

@@ -1,0 +1,20 @@
+"""faithsum cite"""
+
+from typing import Any
+
+import click
+
+from faithsum_fast.cli.common import process, setting, shared_options
+from faithsum_fast.methods.settings import CITE_SOURCES
+
+
+@click.command()
+@click.option("--summary", help="The summary of a single document.")
+@setting("--attribution", CITE_SOURCES, "How to score the source sentences.")
+@shared_options
+def cite(**options: Any) -> None:
+    """Find the source sentences behind a summary that came from anywhere.
+
+    Give one text file and --summary, or JSON Lines whose rows have `document` and `summary`.
+    """
+    process(citing=True, **options)

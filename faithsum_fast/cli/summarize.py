@@ -1,0 +1,36 @@
+"""faithsum summarize"""
+
+from typing import Any
+
+import click
+
+from faithsum_fast.cli.common import process, setting, shared_options
+from faithsum_fast.methods.settings import METHODS, PRESETS, SOURCES
+
+
+def _layers(text: str) -> str | list[int]:
+    if text in ("low", "high"):
+        return text
+    try:
+        return [int(layer) for layer in text.split(",")]
+    except ValueError:
+        raise ValueError(f"{text!r} is not low, high or a list such as 2,4,6") from None
+
+
+@click.command()
+@setting("--method", METHODS, "How to decode.")
+@setting("--attribution", SOURCES, "How the attribution methods find key sentences.")
+@setting("--alpha", float, "The weight of the contrast.")
+@setting("--alpha-floor", float, "The least weight that adacad uses.")
+@setting("--dola-layers", click.types.FuncParamType(_layers), "low, high, or a list such as 2,4,6.")
+@setting("--repetition-penalty", float, "For the final pass; 1 is none.")
+@setting("--max-new-tokens", int, "For the summary and its draft.")
+@setting("--min-new-tokens", int, "For the summary and its draft.")
+@setting("--preset", PRESETS, "The attribution paper's penalties, style and clean-up.")
+@shared_options
+def summarize(**options: Any) -> None:
+    """Summarise text files, JSON Lines or standard input.
+
+    A JSON Lines row has `document`, or `sentences` if it is already split.
+    """
+    process(citing=False, **options)

@@ -1,0 +1,33 @@
+"""Writes result rows as JSON Lines."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TextIO
+
+from faithsum_fast.errors import FaithsumError
+from faithsum_fast.results.summary import Summary
+
+
+def check_output(path: Path, inputs: Sequence[str], overwrite: bool) -> None:
+    """Refuses before any work is done, and touches nothing."""
+    if path.is_file() and any(os.path.exists(name) and path.samefile(name) for name in inputs):
+        raise FaithsumError(f"{path} is also an input: name another output file")
+    if path.is_file() and path.stat().st_size and not overwrite:
+        raise FaithsumError(f"{path} exists: name another output file, or add --overwrite")
+    if not path.parent.is_dir():
+        raise FaithsumError(f"cannot write {path}: the folder {path.parent} does not exist")
+
+
+def open_output(path: Path) -> TextIO:
+    # A lone surrogate in an input row goes back out as the JSON escape that it came in as.
+    return path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n")
+
+
+def write_row(file: TextIO, result: Summary) -> None:
+    line = json.dumps(result.to_dict(), ensure_ascii=False)
+    for separator in "\x85\u2028\u2029":  # some readers would end the line at these
+        line = line.replace(separator, f"\\u{ord(separator):04x}")
+    file.write(line + "\n")
+    file.flush()

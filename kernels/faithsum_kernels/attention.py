@@ -1,0 +1,168 @@
+"""Attention over a plan of pieces, with the attention mass on each sentence.
+
+`_attend` runs one piece for one key head by an online softmax. Its rows are (query, head) pairs, so the heads of
+a group and the streams of a family share each load of keys. Sentence membership acts as 32 more columns of the
+values. `_merge` then joins each query's pieces by log-sum-exp. csrc/cpu/kernels.h names the tables' columns.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from faithsum_kernels import launch
+
+SENTENCES = tl.constexpr(32)  # in a piece, at most
+NO_SCORE = tl.constexpr(-1e30)  # a running maximum before any key; finite, so differences stay defined
+
+
+@triton.jit
+def _dot(a, b, total, IN_FP32: tl.constexpr):
+    if IN_FP32:
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
+    else:
+        return tl.dot(a.to(b.dtype), b, total)
+
+
+@triton.jit(do_not_specialize=["capacity", "window"])
+def _attend(
+    query, keys, values, pieces, spans, entries, sentences, partial_out, partial_lse, partial_mass,
+    capacity, window, scale, softcap,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, CAPPED: tl.constexpr, IN_FP32: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+):  # fmt: skip
+    piece = pieces + 7 * tl.program_id(0)
+    kv_head = tl.program_id(1)
+    rows = tl.arange(0, BLOCK_ROWS)
+    real = rows < tl.load(piece + 1) * GROUP
+    entry = tl.load(piece) + tl.where(real, rows // GROUP, 0)  # padding repeats the first query
+    head = kv_head * GROUP + rows % GROUP
+    position = tl.load(entries + 3 * entry + 1)
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    query_at = (tl.load(entries + 3 * entry).to(tl.int64) * HEADS + head) * DIM
+    q = tl.load(query + query_at[:, None] + dims, dims < DIM, 0.0)
+
+    most = tl.full([BLOCK_ROWS], NO_SCORE, tl.float32)
+    total = tl.zeros([BLOCK_ROWS], tl.float32)
+    out = tl.zeros([BLOCK_ROWS, BLOCK_DIM], tl.float32)
+    if partial_mass is not None:
+        columns = tl.arange(0, SENTENCES)[None, :]
+        sentence = sentences + 2 * (tl.load(piece + 4) + columns)
+        sentence_start = tl.load(sentence, columns < tl.load(piece + 5), 0)
+        sentence_end = tl.load(sentence + 1, columns < tl.load(piece + 5), 0)
+        mass = tl.zeros([BLOCK_ROWS, SENTENCES], tl.float32)
+
+    first_visible = tl.min(position) - window + 1
+    first_span = tl.load(piece + 2)
+    for span in range(first_span, first_span + tl.load(piece + 3)):
+        span_at = (kv_head.to(tl.int64) * capacity + tl.load(spans + 3 * span)) * DIM
+        length = tl.load(spans + 3 * span + 1)
+        span_position = tl.load(spans + 3 * span + 2)
+        for start in range(tl.maximum(0, first_visible - span_position), length, BLOCK_KEYS):
+            index = start + tl.arange(0, BLOCK_KEYS)
+            at = span_at + index[:, None] * DIM + dims
+            loaded = (index[:, None] < length) & (dims < DIM)
+            k = tl.load(keys + at, loaded, 0.0)
+            v = tl.load(values + at, loaded, 0.0)
+            score = _dot(q, tl.trans(k), tl.zeros([BLOCK_ROWS, BLOCK_KEYS], tl.float32), IN_FP32) * scale
+            if CAPPED:
+                score = softcap * (2 * tl.sigmoid(2 * score / softcap) - 1)
+            key_position = span_position + index
+            distance = position[:, None] - key_position[None, :]
+            score = tl.where((index[None, :] < length) & (distance >= 0) & (distance < window), score, float("-inf"))
+
+            new_most = tl.maximum(most, tl.max(score, 1))
+            fade = tl.exp(most - new_most)
+            weight = tl.exp(score - new_most[:, None])
+            most = new_most
+            total = total * fade + tl.sum(weight, 1)
+            out = _dot(weight, v, out * fade[:, None], IN_FP32)
+            if partial_mass is not None:
+                member = (key_position[:, None] >= sentence_start) & (key_position[:, None] < sentence_end)
+                if IN_FP32:
+                    mass = _dot(weight, member, mass * fade[:, None], IN_FP32)
+                else:
+                    mass = _dot(weight, member.to(tl.float32).to(v.dtype), mass * fade[:, None], IN_FP32)
+
+    result = entry.to(tl.int64) * HEADS + head
+    divisor = tl.where(total == 0, 1.0, total)  # a window can leave a piece with no key
+    tl.store(partial_lse + result, most + tl.log(divisor), real)
+    tl.store(partial_out + result[:, None] * DIM + dims, out / divisor[:, None], real[:, None] & (dims < DIM))
+    if partial_mass is not None:
+        tl.store(partial_mass + result[:, None] * SENTENCES + columns, mass / divisor[:, None], real[:, None])
+
+
+@triton.jit(do_not_specialize=["mass_width"], do_not_specialize_on_alignment=["head_weights"])
+def _merge(
+    out, mass, head_weights, pieces, entries, row_table, links, partial_out, partial_lse, partial_mass, mass_width,
+    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+):  # fmt: skip
+    """Program (row, 0) writes the row's output; program (row, 1 + n) adds to its n-th run of 32 sentences."""
+    row = tl.program_id(0).to(tl.int64)
+    first_link = tl.load(row_table + 3 * row)
+    end_link = first_link + tl.load(row_table + 3 * row + 1)
+    heads = tl.arange(0, BLOCK_HEADS)
+    real = heads < HEADS
+    most = tl.full([BLOCK_HEADS], NO_SCORE, tl.float32)
+    total = tl.zeros([BLOCK_HEADS], tl.float32)
+    for link in range(first_link, end_link):
+        lse = tl.load(partial_lse + tl.load(links + link).to(tl.int64) * HEADS + heads, real, 0.0)
+        new_most = tl.maximum(most, lse)
+        total = total * tl.exp(most - new_most) + tl.exp(lse - new_most)
+        most = new_most
+
+    if tl.program_id(1) == 0:
+        dims = tl.arange(0, BLOCK_DIM)[None, :]
+        inside = real[:, None] & (dims < DIM)
+        merged = tl.zeros([BLOCK_HEADS, BLOCK_DIM], tl.float32)
+        for link in range(first_link, end_link):
+            result = tl.load(links + link).to(tl.int64) * HEADS + heads
+            share = tl.exp(tl.load(partial_lse + result, real, 0.0) - most) / total
+            merged += share[:, None] * tl.load(partial_out + result[:, None] * DIM + dims, inside, 0.0)
+        tl.store(out + (row * HEADS + heads[:, None]) * DIM + dims, merged, inside)
+    elif partial_mass is not None:
+        head_set = tl.load(row_table + 3 * row + 2)
+        weight = tl.load(head_weights + head_set * HEADS + heads, real & (head_set >= 0), 0.0)
+        columns = (tl.program_id(1) - 1) * SENTENCES + tl.arange(0, SENTENCES)
+        pooled = tl.zeros([BLOCK_HEADS, SENTENCES], tl.float32)
+        for link in range(first_link, end_link):
+            entry = tl.load(links + link).to(tl.int64)
+            piece = pieces + 7 * tl.load(entries + 3 * entry + 2)
+            local = columns[None, :] - tl.load(piece + 6)
+            held = real[:, None] & (local >= 0) & (local < tl.load(piece + 5))
+            result = entry * HEADS + heads
+            share = weight * tl.exp(tl.load(partial_lse + result, real, 0.0) - most) / total
+            pooled += share[:, None] * tl.load(partial_mass + result[:, None] * SENTENCES + local, held, 0.0)
+        target = mass + row * mass_width + columns
+        tl.store(target, tl.load(target, columns < mass_width) + tl.sum(pooled, 0), columns < mass_width)
+
+
+def piece_rows(dtype: torch.dtype, dim: int) -> int:
+    """The most rows that a piece should have, so that its tiles stay in registers."""
+    return 32 if dtype == torch.float32 or dim > 128 else 64
+
+
+def attention(
+    query: Tensor, keys: Tensor, values: Tensor, out: Tensor,
+    pieces: Tensor, spans: Tensor, entries: Tensor, row_table: Tensor, links: Tensor, sentences: Tensor,
+    most_entries: int, head_weights: Tensor | None, mass: Tensor | None, scale: float, window: int, softcap: float,
+) -> None:  # fmt: skip
+    (rows, heads, dim), (kv_heads, capacity, _) = query.shape, keys.shape
+    partial_out = query.new_empty((len(entries), heads, dim), dtype=torch.float32)
+    partial_lse = partial_out.new_empty((len(entries), heads))
+    partial_mass = None if head_weights is None else partial_out.new_empty((len(entries), heads, SENTENCES.value))
+    partials = partial_out, partial_lse, partial_mass
+    group, block_dim, exact = heads // kv_heads, max(16, triton.next_power_of_2(dim)), query.dtype == torch.float32
+    launch.run(
+        _attend, (len(pieces), kv_heads),
+        query, keys, values, pieces, spans, entries, sentences, *partials, capacity, window, scale, softcap,
+        HEADS=heads, GROUP=group, DIM=dim, CAPPED=softcap != 0, IN_FP32=exact or launch.INTERPRETED,
+        BLOCK_ROWS=max(16, triton.next_power_of_2(most_entries * group)),
+        BLOCK_KEYS=32 if exact or dim > 128 else 64, BLOCK_DIM=block_dim, num_warps=8 if exact else 4, num_stages=2,
+    )  # fmt: skip
+    mass_width = 0 if mass is None or head_weights is None else mass.shape[1]
+    launch.run(
+        _merge, (rows, 1 + triton.cdiv(mass_width, SENTENCES.value)),
+        out, mass, head_weights, pieces, entries, row_table, links, *partials, mass_width,
+        HEADS=heads, DIM=dim, BLOCK_HEADS=triton.next_power_of_2(heads), BLOCK_DIM=block_dim, num_warps=4,
+    )  # fmt: skip

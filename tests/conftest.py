@@ -1,0 +1,52 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    assert not os.environ.get("FAITHSUM_REQUIRE_GPU"), "torch sees no GPU"
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.synthetic import small_tokenizer
+from faithsum_fast.ops.backend import CPU_KERNELS, TRITON, use_backend
+from tests.support import SMOL, tiny_model
+
+
+@pytest.fixture(params=[*CPU_KERNELS, TRITON])
+def device(request):
+    """Runs the test on each set of kernels. Triton's run on the GPU if there is one, else in the interpreter."""
+    if request.param == TRITON:
+        pytest.importorskip("triton")
+    torch.manual_seed(0)
+    with use_backend(request.param):
+        yield torch.device("cuda:0" if request.param == TRITON and torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(params=["float32", "bfloat16", "float16"])
+def dtype(request):
+    return getattr(torch, request.param)
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return small_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def llama():
+    return tiny_model("llama")
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory, llama, tokenizer):
+    folder = tmp_path_factory.mktemp("model")
+    llama.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32), AutoTokenizer.from_pretrained(SMOL)
