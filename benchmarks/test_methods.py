@@ -57,7 +57,7 @@ def test_cost_over_plain(
     summarizer: Summarizer,
     loaded: tuple[Any, Any],
 ) -> None:
-    encoder, wording, ends = ChatEncoder(loaded[1]), STYLES["brief"], end_tokens(*loaded)
+    encoder, wording, ends = ChatEncoder(loaded[1], enable_thinking=False), STYLES["brief"], end_tokens(*loaded)
 
     def pooled_drafts() -> Iterator[list[int]]:
         model = prepare(loaded[0])

@@ -4,6 +4,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 
+TOO_LONG = "the input is too long"  # how the message for a prompt past the context begins
+
 
 class FaithsumError(ValueError):
     """Something the caller can put right. The message names the cause."""

@@ -76,7 +76,7 @@ class Summarizer:
 
     def _describe(self, model: Any, tokenizer: Any) -> None:
         self._name = model.config.name_or_path or type(model).__name__
-        self._encoder, self._end_tokens = ChatEncoder(tokenizer), end_tokens(model, tokenizer)
+        self._encoder, self._end_tokens = ChatEncoder(tokenizer, enable_thinking=False), end_tokens(model, tokenizer)
 
     def _run(self, items: Any, options: dict[str, Any], citing: bool) -> Summary | Iterator[Summary]:
         settings, batch_size, memory = parse_options(options, citing)

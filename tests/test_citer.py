@@ -96,7 +96,10 @@ def test_the_pipeline(model_folder, llama, tokenizer):
     assert loaded(DOCUMENTS[0], method="plain", return_tensors=True) == [{"summary_token_ids": plain.token_ids}]
     with pytest.raises(FaithsumError, match="num_beams=4"):
         loaded("Text.", num_beams=4)
-    with pytest.raises(FaithsumError, match=r"too long.*nothing is cut silently"):
-        loaded(ARTICLES[8], truncation=True)
+    assert loaded(DOCUMENTS[0], max_new_tokens=6, max_length=None, min_length=2, return_text=True) == expected[:1]
+    with pytest.raises(FaithsumError, match="too long"):
+        loaded(ARTICLES[8])
+    with pytest.warns(match=r"document 0 was cut to its first [\d,]+ of"):
+        assert loaded([ARTICLES[8], DOCUMENTS[0]], truncation=True, min_length=2)[1:] == expected[:1]
     with pytest.raises(FaithsumError, match="translation"):
         pipeline("translation", model=model_folder)

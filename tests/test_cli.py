@@ -78,7 +78,10 @@ def test_a_file_saved_on_windows_gives_the_clean_files_result(faithsum, tmp_path
     for content in (clean.encode(), clean.replace("\n", "\r\n").encode("utf-8-sig")):
         (tmp_path / name).write_bytes(content)
         assert faithsum(name, "-o", "out.jsonl", "--overwrite").exit_code == 0
-        outputs.append(rows_in(tmp_path / "out.jsonl"))
+        (row,) = rows_in(tmp_path / "out.jsonl")
+        saved = content.decode("utf-8-sig") if name == "a.txt" else DOCUMENTS[1]
+        assert row.pop("input")["document"] == saved
+        outputs.append(row | {"spans": [saved[start:end] for start, end in row["spans"]]})
     assert outputs[0] == outputs[1]
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from scipy.stats import chisquare
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, LogitsProcessorList, TextIteratorStreamer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config, UnbatchedClassifierFreeGuidanceLogitsProcessor, GenerationConfig, LogitsProcessorList, TextIteratorStreamer
 
 from benchmarks.reference import Reference
 from faithsum_fast import FaithsumError, generate
@@ -148,3 +148,28 @@ def test_the_context_binds_only_when_it_is_reached():
     assert torch.equal(generate(model, ids, max_new_tokens=500, eos_token_id=int(expected[0, 3])), expected[:, :4])
     with pytest.raises(FaithsumError, match="past the model's context of 12"):
         generate(model, ids, max_new_tokens=10)
+
+
+def test_a_generous_limit_needs_no_memory_until_it_is_used(llama, monkeypatch):
+    monkeypatch.setattr("faithsum_fast.engine.loop.cache_capacity", lambda *_: 20)
+    ids = torch.tensor([[5, 6, 7]])
+    expected = llama.generate(ids, max_new_tokens=1)
+    assert torch.equal(generate(llama, ids, max_new_tokens=999, eos_token_id=int(expected[0, 3])), expected)
+    with pytest.raises(FaithsumError, match="17 tokens that memory holds"):
+        generate(llama, ids, max_new_tokens=999)
+
+
+def test_the_callers_own_guidance_keeps_its_model(llama):
+    def options():
+        processor = UnbatchedClassifierFreeGuidanceLogitsProcessor(3.0, tiny_model("qwen2"), torch.tensor([[9]]))
+        return {"inputs": torch.tensor([[5, 6, 7]]), "max_new_tokens": 5, "logits_processor": LogitsProcessorList([processor])}
+
+    assert torch.equal(generate(llama, **options()), llama.generate(**options()))
+
+
+def test_a_multimodal_model_on_text_alone():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 28, "patch_size": 14}
+    config = Gemma3Config(text_config=tiny_model("gemma3_text").config.to_dict(), vision_config=vision, mm_tokens_per_image=4)
+    model, ids = AutoModelForCausalLM.from_config(config).eval(), torch.arange(10, 110)[None]
+    options = {"max_new_tokens": 5, "token_type_ids": torch.zeros_like(ids), "return_dict_in_generate": True, "output_logits": True}
+    torch.testing.assert_close(generate(model, ids, **options).logits, model.generate(ids, **options).logits, rtol=0, atol=1e-3)

@@ -118,3 +118,10 @@ def test_the_papers_clean_up():
     assert paper_clean_up(text, "cnndm") == "It fell. Many died!"
     assert paper_clean_up(text, "ccsum") == "It fell. Many died!\nAnd then"
     assert paper_clean_up("", "xsum") == ""
+
+
+def test_a_template_that_prints_the_date(sentencepiece_like):
+    sentencepiece_like.chat_template = "{{ today() }} {{ messages[0].content }}"
+    dates = iter(["9 May", "9 May", "9 May", "10 May", "10 May", "10 May"])
+    encoder = ChatEncoder(sentencepiece_like, today=lambda: next(dates))
+    assert [encoder.encode("Text.").message_start for _ in range(2)] == [6, 7]

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from faithsum_fast.methods.rows import Unreadable
+from faithsum_fast.methods.rows import FileText, Unreadable
 
 STANDARD_INPUT = "-"
 
@@ -31,7 +31,7 @@ def _text(file: BinaryIO, name: str) -> Iterator[dict[str, Any] | Unreadable]:
     except UnicodeDecodeError as error:
         yield Unreadable({"id": name}, f"{name} is not UTF-8 text (byte {error.start}): save it as UTF-8")
     else:
-        yield {"id": name, "document": text.replace("\r\n", "\n").replace("\r", "\n")}
+        yield {"id": name, "document": FileText(text)}
 
 
 def _json_lines(file: BinaryIO, name: str) -> Iterator[dict[str, Any] | Unreadable]:

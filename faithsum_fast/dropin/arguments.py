@@ -59,12 +59,15 @@ def _refuse_settings(settings: Mapping[str, Any]) -> None:
             raise _refusal(f"{name}={settings[name]!r}")
 
 
-def refuse_model_inputs(inputs: Mapping[str, Any], input_ids: Tensor) -> None:
+def refuse_model_inputs(inputs: Mapping[str, Any], input_ids: Tensor, multimodal: bool) -> None:
     """Of what transformers would pass to the model, we take only the mask and the positions that follow from it."""
     for name, value in inputs.items():
         if name == "position_ids" and value is not None:
             mask = torch.ones_like(input_ids) if inputs.get("attention_mask") is None else inputs["attention_mask"]
             if ((value != mask.long().cumsum(1) - 1) & mask.bool()).any():
+                raise _refusal(name)
+        elif name in ("mm_encoder_outputs", "token_type_ids") and multimodal:  # empty for text alone
+            if value.any() if isinstance(value, Tensor) else value:
                 raise _refusal(name)
         elif name not in _MODEL_INPUTS and value is not None:
             raise _refusal(name)

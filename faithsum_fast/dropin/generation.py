@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList, StopStringCriteria, UnbatchedClassifierFreeGuidanceLogitsProcessor
+from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
+from transformers import UnbatchedClassifierFreeGuidanceLogitsProcessor as Guidance
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from faithsum_fast.dropin.arguments import prompts_of, refuse_arguments, refuse_config, refuse_model_inputs
-from faithsum_fast.engine.loop import run_one
+from faithsum_fast.engine.loop import Limits, run_one
 from faithsum_fast.engine.requests import Generate, Lockstep, Recipe, Rule
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.methods.dola import candidate_layers
@@ -33,7 +34,7 @@ def generate(model: Any, input_ids: Tensor | None = None, **kwargs: Any) -> Any:
         # transformers has prepared the arguments. It keeps some from a callable, so they are read where it has them.
         refuse_arguments({name: caller.f_locals.get(name) for name in ("assistant_model", "synced_gpus")})
         refuse_arguments(caller.f_locals.get("kwargs", {}))
-        return _decode(prepare(model), input_ids, caller.f_locals.get("streamer"), **kwargs)
+        return _decode(model, prepare(model), input_ids, caller.f_locals.get("streamer"), **kwargs)
 
     refuse_arguments(kwargs)
     prepared, streamer = prepare(model), kwargs.get("streamer")
@@ -44,7 +45,7 @@ def generate(model: Any, input_ids: Tensor | None = None, **kwargs: Any) -> Any:
         _add_stop_strings(model, tokenizer, kwargs)
 
     def decode(model: Any, input_ids: Tensor, **model_kwargs: Any) -> Any:
-        return _decode(prepared, input_ids, streamer, **model_kwargs)
+        return _decode(model, prepared, input_ids, streamer, **model_kwargs)
 
     return model.generate(**kwargs, custom_generate=decode)
 
@@ -57,6 +58,7 @@ def _add_stop_strings(model: Any, tokenizer: Any, kwargs: dict[str, Any]) -> Non
 
 
 def _decode(
+    source: Any,
     model: Model,
     input_ids: Any,
     streamer: Any,
@@ -68,10 +70,12 @@ def _decode(
     config, processors = generation_config, list(logits_processor)
     refuse_config(config)
     prompts = prompts_of(input_ids, model_inputs.get("attention_mask"), "attention_mask")
-    refuse_model_inputs(model_inputs, input_ids)
+    refuse_model_inputs(model_inputs, input_ids, multimodal=source.config.get_text_config() is not source.config)
 
     rule, negatives, origins = Rule(convention="transformers"), [None] * len(prompts), [0] * len(prompts)
-    if processors and isinstance(processors[0], UnbatchedClassifierFreeGuidanceLogitsProcessor):
+    # transformers puts its guidance first. One that the caller made, perhaps on another model, runs as it is.
+    guided = config.guidance_scale not in (None, 1)
+    if guided and getattr(processors[0], "model", None) is source and type(processors[0]) is Guidance:
         guidance = processors.pop(0)
         rule = Rule(alpha=guidance.guidance_scale - 1, convention="transformers")
         negatives, origins = _negatives(guidance.unconditional_context, input_ids)
@@ -80,11 +84,12 @@ def _decode(
     elif config.dola_layers is not None:
         rule = Rule(dola_layers=candidate_layers(config.dola_layers, model.shape), convention="transformers")
 
-    rows = []
+    # A limit past the context or the memory is an error only if generation gets that far.
+    rows, limits, streams = [], Limits.of(model), [ids for ids in (*prompts, *negatives) if ids]
+    share = (limits.cache_tokens - sum(map(len, streams))) // len(streams)
     for prompt, negative, origin in zip(prompts, negatives, origins, strict=True):
-        # A limit past the context is an error only if generation gets that far.
         room = model.shape.context - max(len(prompt), origin + len(negative or ()))
-        limit = max(1, min(config.max_length - input_ids.shape[1], room))
+        limit = max(1, min(config.max_length - input_ids.shape[1], room, share))
         rows.append(Generate(prompt, limit, negative=negative, negative_origin=origin, rule=rule))
     chooser = _Chooser(input_ids, LogitsProcessorList(processors), stopping_criteria, config, streamer)
 
@@ -92,7 +97,7 @@ def _decode(
         yield [Lockstep(rows, chooser.choose)]
 
     try:
-        run_one(model, recipe())
+        run_one(model, recipe(), limits)
     finally:
         if streamer is not None:
             streamer.end()

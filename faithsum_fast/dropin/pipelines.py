@@ -1,27 +1,26 @@
 """The summarization pipeline that transformers 5 removed."""
 
 import os
+import re
+import warnings
 from collections.abc import Iterable
 from dataclasses import fields
 from typing import Any
 
 from transformers import AutoTokenizer
 
-from faithsum_fast.errors import FaithsumError
+from faithsum_fast.errors import TOO_LONG, FaithsumError
 from faithsum_fast.methods.settings import DEFAULT_MODEL, Settings
 from faithsum_fast.models.loading import choose_device, load, loading
+from faithsum_fast.results.summary import Summary
 from faithsum_fast.summarizer import Summarizer
 
 # The old call's arguments that hold with these values, since we decode greedily.
-_FIXED: dict[str, Any] = {
-    "do_sample": False,
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "clean_up_tokenization_spaces": False,
-    "framework": "pt",
-}
+_FIXED: dict[str, Any] = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "framework": "pt", "use_fast": True, "return_text": True}
 _RENAMED = {"max_length": "max_new_tokens", "min_length": "min_new_tokens"}  # they bounded the summary alone
-_KNOWN = {*(each.name for each in fields(Settings)), *_FIXED, *_RENAMED, "batch_size", "memory", "return_tensors", "truncation"}
+_OWN = ("return_tensors", "truncation", "clean_up_tokenization_spaces")
+_KNOWN = {*(each.name for each in fields(Settings)), *_FIXED, *_RENAMED, *_OWN, "batch_size", "memory"}
+_SPACE_TO_CLEAN = re.compile(r" (?=[.?!,]|n't|'(?:m|s|ve|re)\b)")
 
 
 class SummarizationPipeline:
@@ -32,24 +31,37 @@ class SummarizationPipeline:
     def __call__(self, documents: str | Iterable[str], **options: Any) -> list[dict[str, Any]]:
         """One {"summary_text": ...} for each document, or {"summary_token_ids": ...} with `return_tensors`."""
         options = self._defaults | _translated(options)
-        as_ids, truncate = options.pop("return_tensors", False), options.pop("truncation", False)
-        outputs = []
+        as_ids, truncation, clean_up = (options.pop(name, False) for name in _OWN)
+        outputs: list[dict[str, Any]] = []
         for result in self._summarizer.summarize([documents] if isinstance(documents, str) else documents, **options):
+            if truncation not in (False, "do_not_truncate") and _too_long(result):
+                result = self._truncated(len(outputs), result, options)
             if result.error is not None:
-                hint = "; `truncation` is not applied, since nothing is cut silently" if truncate else ""
-                raise FaithsumError(f"document {result.id}: {result.error}{hint if 'too long' in result.error else ''}")
-            outputs.append({"summary_token_ids": result.token_ids} if as_ids else {"summary_text": result.summary})
+                raise FaithsumError(f"document {len(outputs)}: {result.error}")
+            text = _SPACE_TO_CLEAN.sub("", str(result)) if clean_up else str(result)
+            outputs.append({"summary_token_ids": result.token_ids} if as_ids else {"summary_text": text})
         return outputs
+
+    def _truncated(self, index: int, result: Summary, options: dict[str, Any]) -> Summary:
+        """Drops a tenth at a time: how long the guided prompt is shows only after the draft."""
+        whole = text = result.input["document"]
+        while _too_long(result) and (text := text[: len(text) * 9 // 10]).strip():
+            (result,) = self._summarizer.summarize([text], **options)
+        warnings.warn(f"document {index} was cut to its first {len(text):,} of {len(whole):,} characters", stacklevel=3)
+        return result
+
+
+def _too_long(result: Summary) -> bool:
+    return (result.error or "").startswith(TOO_LONG)
 
 
 def _translated(options: dict[str, Any]) -> dict[str, Any]:
-    translated = {}
-    for name, value in options.items():
-        if name not in _KNOWN or (name in _FIXED and value != _FIXED[name]):
+    given = {name: value for name, value in options.items() if value is not None}
+    for name, value in given.items():
+        if name not in _KNOWN or value != _FIXED.get(name, value):
             raise FaithsumError(f"the summarization pipeline cannot honour `{name}={value!r}`")
-        if name not in _FIXED:
-            translated[_RENAMED.get(name, name)] = value
-    return translated
+    renamed = {new: given.pop(old) for old, new in _RENAMED.items() if old in given}
+    return renamed | {name: value for name, value in given.items() if name not in _FIXED}
 
 
 def pipeline(

@@ -10,8 +10,9 @@ from torch import Tensor
 from faithsum_fast.engine.choosing import Choice, Picked, log_odds
 from faithsum_fast.engine.requests import Generate, Generation, Lockstep, Request, Score
 from faithsum_fast.engine.streams import Batch, Stream
-from faithsum_fast.errors import FaithsumError
+from faithsum_fast.errors import TOO_LONG, FaithsumError
 from faithsum_fast.models.base import Model
+from faithsum_fast.ops.attention_plan import PIECE_SENTENCES
 
 
 class Outputs(NamedTuple):
@@ -48,8 +49,8 @@ def _check(model: Model, prompt: Sequence[int], new_tokens: int, origin: int = 0
         raise FaithsumError(f"the prompt has token ids outside the model's vocabulary of {shape.vocabulary}")
     if origin + len(prompt) + new_tokens > shape.context:
         raise FaithsumError(
-            f"the input is too long: a prompt of {origin + len(prompt):,} tokens and {new_tokens:,} more "
-            f"exceed the model's context of {shape.context:,}"
+            f"{TOO_LONG}: a prompt of {origin + len(prompt):,} tokens and {new_tokens:,} more "
+            f"exceed {shape.context_limit}"
         )
 
 
@@ -105,7 +106,7 @@ class _Generating(Job):
 
 class _Lockstep(Job):
     def __init__(self, request: Lockstep, model: Model) -> None:
-        self._choose, self._context = request.choose, model.shape.context
+        self._choose, self._shape = request.choose, model.shape
         self._live = [_Row(row, model) for row in request.rows]
         self.streams = [stream for row in self._live for stream in row.streams]
 
@@ -121,7 +122,9 @@ class _Lockstep(Job):
             if token is not None:
                 row.append(token)
                 if len(row.tokens) == row.request.max_new_tokens:
-                    raise FaithsumError(f"generation ran past the model's context of {self._context:,} tokens")
+                    full = max(stream.origin + stream.length for stream in row.streams) + 1 >= self._shape.context
+                    limit = self._shape.context_limit if full else f"the {len(row.tokens):,} tokens that memory holds"
+                    raise FaithsumError(f"generation ran past {limit}")
                 live.append(row)
         self._live, self.done = live, not live
 
@@ -133,15 +136,19 @@ class _Scoring(Job):
         self._request, self._model, self._logit_rows = request, model, logit_rows
         tokens, last = [*request.prompt, *request.continuation[:-1]], len(request.prompt) - 1
         shared = last if request.hidden_from is None else min(last, request.hidden_from)
-        hidden = [(start, min(end, shared)) for start, end in request.hidden]
+        hidden = [(start, min(end, shared)) for start, end in request.hidden if start < shared]
         self.streams = [Stream(tokens, len(tokens), last, shared, 0, request.pooling, hidden, request.keep)]
         self._parts: list[Tensor] = []
         self._scored = 0
         self._rows = slice(0, 0)
 
     def read(self, batch: Batch) -> list[Choice]:
-        count = min(len(self._request.continuation) - self._scored, max(1, batch.room))
+        # A pooled row has a partial result for each piece of sentences, so it takes that much of the step's room.
+        pooling = self._request.pooling
+        cost = 1 + len(pooling.sentences) // PIECE_SENTENCES if pooling else 1
+        count = min(len(self._request.continuation) - self._scored, max(1, batch.room // cost))
         first = batch.read(self.streams, count)
+        batch.room -= (cost - 1) * count
         self._rows = slice(first, first + count)
         return []
 

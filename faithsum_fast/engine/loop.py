@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
@@ -61,11 +60,10 @@ class Run(Generic[Result]):
         self._running: list[tuple[_Task, jobs.Job]] = []  # in order of admission
 
     def __iter__(self) -> Iterator[Result]:
-        device = self._model.device
         while True:
             self._admit()
             if self._running:
-                with torch.inference_mode(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+                with torch.inference_mode():
                     self._step()
                 self._retire()
             elif not self._tasks:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.models.base import Model
+from faithsum_fast.ops import flash
 
 _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base**power
@@ -39,6 +40,8 @@ def cache_capacity(model: Model, budget: int | None, step_tokens: int, logit_row
     shape = model.shape
     activations = 3 * shape.intermediate + 4 * (shape.hidden + shape.heads * shape.head_dim)
     fixed = model.weight_bytes + 4 * (step_tokens * activations + 2 * logit_rows * shape.vocabulary)
+    if flash.serves(model.device, model.dtype, shape.head_dim):
+        fixed += flash.MOST_KEYS * slot_bytes(model) // shape.layers
     budget = _default_budget(model) if budget is None else budget
     # Growing the store holds one layer twice.
     capacity = int((budget - fixed) / (slot_bytes(model) * (1 + 1 / shape.layers)))

@@ -39,8 +39,9 @@ class Recipes:
         positive, negative = self._messages(document, points)
         request = self._request(self._prompt(result, "positive", positive))
         negative_ids = None if negative is None else self._prompt(result, "negative", negative).ids
-        fell_back = self._settings.method in GUIDED and not points
-        (final,) = yield [replace(request, negative=negative_ids, rule=Rule() if fell_back else self._rule)]
+        # With no key sentences this is the plain method, which the paper does not penalise.
+        unpenalised = self._settings.preset == "paper" and self._settings.method in GUIDED and not points
+        (final,) = yield [replace(request, negative=negative_ids, rule=Rule() if unpenalised else self._rule)]
         result.token_ids, result.finish_reason = final.tokens, final.finish_reason
         self._finish(result, self._text(final.tokens))
 

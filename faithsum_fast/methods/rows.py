@@ -1,5 +1,6 @@
 """Reads the document out of an input row, and turns a row's failure into its result."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -7,6 +8,10 @@ from faithsum_fast.engine.requests import Recipe
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.sentences import Document
+
+
+class FileText(str):
+    """A text file's content. Its line ends are only how it was saved, so the model reads them all as \\n."""
 
 
 class Unreadable(NamedTuple):
@@ -27,6 +32,8 @@ def result_for(
             raise FaithsumError(item.error)
         document = _document(row)
         result.spans = [list(span) for span in document.spans]
+        if isinstance(document.text, FileText) and "\r" in document.text:
+            document = Document.split(re.sub("\r\n?", "\n", document.text))  # the same sentences
         yield from fill(document, result)
     except FaithsumError as error:
         return Summary(name, row, result.settings, error=str(error))

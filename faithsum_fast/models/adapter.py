@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.pytorch_utils import Conv1D
 
 from faithsum_fast.errors import FaithsumError
-from faithsum_fast.models.base import Model, Shape, Step, context_of
+from faithsum_fast.models.base import Model, Shape, Step, context_of, has_long_rope
 from faithsum_fast.ops.attention import NO_WINDOW, Softmax
 from faithsum_fast.ops.attention_plan import AttentionPlan, Reader, Span
 from faithsum_fast.ops.layer_steps import Slots
@@ -125,6 +125,7 @@ class Adapter(Model):
             intermediate=max(4 * config.hidden_size, getattr(config, "intermediate_size", None) or 0),
             vocabulary=expected.shape[1],
             context=context_of(config),
+            long_rope=has_long_rope(config),
             tied_embeddings=bool(getattr(config, "tie_word_embeddings", False)),
         )
         copies = 2 if self.device.type == "cpu" else 1  # the packed weights, beside the modules' own

@@ -24,13 +24,24 @@ class Shape:
     vocabulary: int
     context: int
     tied_embeddings: bool
+    long_rope: bool
+
+    @property
+    def context_limit(self) -> str:
+        """The context, as an error names it."""
+        note = " (LongRoPE's extension of it is not supported)" if self.long_rope else ""
+        return f"the model's context of {self.context:,}{note}"
+
+
+def has_long_rope(config: Any) -> bool:
+    return (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope"
 
 
 def context_of(config: Any) -> int:
     """The most positions that the model can be run on."""
     context = getattr(config, "max_position_embeddings", None) or 2**30
     rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
+    if has_long_rope(config):
         # Past this, transformers switches frequencies by the longest sequence in the batch.
         return rope.get("original_max_position_embeddings", context)
     if rope.get("rope_type") == "yarn" and rope.get("factor") and rope.get("original_max_position_embeddings"):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from faithsum_fast.models.base import Model, Shape, Step, context_of
+from faithsum_fast.models.base import Model, Shape, Step, context_of, has_long_rope
 from faithsum_fast.ops.attention import NO_WINDOW, Softmax
 from faithsum_fast.ops.layer_steps import HeadNorms, add_norm, gated_silu, rotate_and_store
 from faithsum_fast.ops.linear import Linear
@@ -68,6 +68,7 @@ class Llama(Model):
             intermediate=config.intermediate_size,
             vocabulary=self._head.widths[0],
             context=context_of(config),
+            long_rope=has_long_rope(config),
             tied_embeddings=config.tie_word_embeddings,
         )
         self.weight_bytes = self._embedding.nbytes + self._head.nbytes + sum(block.nbytes for block in self._blocks)

@@ -93,9 +93,10 @@ def _fingerprint(model: Any) -> Hashable:
 
 
 def _checksum(tensor: Tensor) -> Tensor:
-    """Sums each row's bits as integers and weights the sums by row, so that moved rows show too."""
+    """Sums the bits of each row and each column as integers, weighted by place so that moved values show too."""
     rows = tensor.contiguous().view(len(tensor) if tensor.ndim > 1 else 1, -1)
     aligned = rows.nbytes // len(rows) % 8 == 0 and rows.storage_offset() * rows.itemsize % 8 == 0
-    sums = rows.view(torch.int64 if aligned else torch.int16).sum(1)
+    words = rows.view(torch.int64 if aligned else torch.int16)
+    sums = torch.cat([words.sum(1), words.sum(0)])
     sums ^= sums >> 29  # without this, flipped sign bits could cancel
     return (sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum()

@@ -94,6 +94,7 @@ def decode_attention(
 def prefill_attention(query: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan, softmax: Softmax) -> Tensor:
     """The same for long runs of queries and no pooling: FlashAttention where it can serve, else our own kernel."""
     by_flash = backend_for(query.device) == TRITON and flash.serves(query.device, query.dtype, query.shape[-1])
+    by_flash = by_flash and plan.keys <= flash.MOST_KEYS  # else a long shared prefix is better read in place
     # FlashAttention counts its window in keys, which is not positions once some are hidden.
     if not by_flash or softmax.softcap or (softmax.window != NO_WINDOW and plan.gathered.has_gaps):
         return decode_attention(query, keys, values, plan, softmax)

@@ -56,6 +56,8 @@ class Pooling:
         self._ends = [end for _, end in self.sentences]
         if self._starts != sorted(self._starts) or self._ends != sorted(self._ends):
             raise ValueError("sentences must be in order")
+        if any(start < end for start, end in zip(self._starts[PIECE_SENTENCES:], self._ends, strict=False)):
+            raise FaithsumError(f"more than {PIECE_SENTENCES} sentences share one token")
 
     def runs(self, start: int, end: int) -> Iterator[tuple[int, int, int, int]]:
         """Cuts positions [start, end) into (start, end, first sentence, sentences) that each fit a piece."""
@@ -63,8 +65,6 @@ class Pooling:
             first = bisect_right(self._ends, start)
             beyond = first + PIECE_SENTENCES
             cut = min(end, self._starts[beyond]) if beyond < len(self._starts) else end
-            if cut <= start:
-                raise FaithsumError(f"more than {PIECE_SENTENCES} sentences share one token")
             yield start, cut, first, bisect_right(self._starts, cut - 1) - first
             start = cut
 
@@ -123,6 +123,7 @@ class AttentionPlan:
         spans = [span for reader in self.readers for span in clip(reader.spans, 0, reader.end)]
         if not spans or min(span.slot for span in spans) < 0:
             raise ValueError("a plan needs keys, in slots that are not negative")
+        self.keys = sum(span.length for span in spans)  # counted for each reader
         self.slot_end = max(span.slot + span.length for span in spans)
         self._poolings = list(dict.fromkeys(reader.pooling for reader in self.readers if reader.pooling))
         self.mass_width = max((len(pooling.sentences) for pooling in self._poolings), default=0)

@@ -1,17 +1,23 @@
 """FlashAttention behind one call: the flash-attn package if it is installed, else the copy inside torch."""
 
 from functools import cache
-from importlib.util import find_spec
+from importlib import import_module
 
 import torch
 from torch import Tensor
 
 from faithsum_fast.ops.attention_plan import Gathered
 
+MOST_KEYS = 2**18  # that one call may copy; the memory budget counts them
+
 
 @cache
 def provider() -> str:
-    return "flash-attn" if find_spec("flash_attn") else "torch"
+    try:
+        import_module("flash_attn.flash_attn_interface")
+    except ImportError:  # missing, or built for another torch; `faithsum info` shows which one runs
+        return "torch"
+    return "flash-attn"
 
 
 @cache

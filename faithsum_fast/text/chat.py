@@ -31,24 +31,27 @@ class Encoded:
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, **template_options: Any) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise FaithsumError(f"{type(tokenizer).__name__} gives no character offsets: use a fast tokenizer")
-        self.tokenizer = tokenizer
+        self.tokenizer, self._template_options = tokenizer, template_options
         self._plain = self._copy()
         self._controls = {
             index: token
             for index, token in self._plain.get_added_tokens_decoder().items()
             if token.special or _MARKUP.fullmatch(token.content)
         }
-        self._before, _, self._after = self._render(_PLACEHOLDER).partition(_PLACEHOLDER)
 
     def encode(self, message: str) -> Encoded:
         """One user turn with the generation prompt. With no chat template, the bare message."""
-        text = self._render(message)
-        start, end = len(self._before), len(text) - len(self._after)
-        shown = text[start:end]
-        if text != self._before + shown + self._after or shown not in (message, message.strip()):
+        for _ in range(2):  # a template may print the date, which can change between two renderings
+            before, _placeholder, after = self._render(_PLACEHOLDER).partition(_PLACEHOLDER)
+            text = self._render(message)
+            start, end = len(before), len(text) - len(after)
+            shown = text[start:end]
+            if text == before + shown + after and shown in (message, message.strip()):
+                break
+        else:
             raise FaithsumError("the tokenizer's chat template rewrites the message, so sentences cannot be located")
         ids, offsets = self._tokenise(text, start, end, wrap=not self.tokenizer.chat_template)
         return Encoded(text, ids, offsets, start - max(0, message.find(shown)))
@@ -70,7 +73,7 @@ class ChatEncoder:
         if not self.tokenizer.chat_template:
             return message
         return self.tokenizer.apply_chat_template(
-            [{"role": "user", "content": message}], tokenize=False, add_generation_prompt=True, enable_thinking=False
+            [{"role": "user", "content": message}], tokenize=False, add_generation_prompt=True, **self._template_options
         )
 
     def _copy(self) -> Tokenizer:

@@ -3,9 +3,13 @@
 import os
 from typing import Any
 
+import torch
+
 # The interpreter's bf16 arithmetic is wrong without an error, so there kernels multiply in fp32.
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def run(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-    kernel[grid](*args, **constants)
+    """Launches on the device of the first argument; Triton itself would take the current one."""
+    with torch.cuda.device_of(args[0]):
+        kernel[grid](*args, **constants)

@@ -41,7 +41,7 @@ def _rotate(source, target, inside, norm, cos, sin, eps, HALF: tl.constexpr, BLO
     tl.store(target + HALF, high * cos + low * sin, inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["capacity"])
 def _rotate_and_store(
     query, key, value, cos_table, sin_table, query_norm, key_norm, slots, out, key_cache, value_cache,
     query_stride, key_stride, value_stride, capacity, eps,
