@@ -23,7 +23,7 @@ SCORE_TOLERANCE = {"attention": 1e-4, "contextcite": 1e-3, "contextcite-cached":
 
 
 def verdict(tokens: Sequence[int] | None, expected: Decoded) -> str:
-    """`equal`; `tie` if the first difference is where the reference's best two scores are within TIE; else `different`."""
+    """`equal`, `different`, or `tie` if they part where the reference's best two scores are within TIE."""
     for step, (ours, theirs) in enumerate(zip_longest(tokens or (), expected.tokens)):
         if ours != theirs:
             return "tie" if None not in (ours, theirs) and expected.margins[step] <= TIE else "different"
@@ -44,9 +44,13 @@ def main() -> int:
     parser.add_argument("--data", type=Path, default=SAMPLES, help="JSON Lines with a `document` in each row")
     parser.add_argument("--articles", type=int, default=20)
     parser.add_argument("--new-tokens", type=int, default=64)
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["plain", "cad", "attribution", "attribution-cd"])
+    parser.add_argument(
+        "--methods", nargs="+", choices=METHODS, default=["plain", "cad", "attribution", "attribution-cd"]
+    )
     parser.add_argument("--sources", nargs="+", choices=SOURCES, default=["attention"])
-    parser.add_argument("--keep-in", type=Path, help="a folder of your own that keeps the reference's results between runs")
+    parser.add_argument(
+        "--keep-in", type=Path, help="a folder of your own that keeps the reference's results between runs"
+    )
     args = parser.parse_args()
 
     documents = read_articles(args.data, args.articles)

@@ -30,7 +30,9 @@ def main() -> None:
         correlations.append(statistics.correlation(exact, cached))
         same_top += int(np.argmax(exact) == np.argmax(cached))
         print(f"{len(exact)} sentences: correlation {correlations[-1]:.3f}", flush=True)
-    print(f"mean {statistics.mean(correlations):.3f}, least {min(correlations):.3f}; the same top sentence in {same_top}")
+    print(
+        f"mean {statistics.mean(correlations):.3f}, least {min(correlations):.3f}; the same top sentence in {same_top}"
+    )
 
 
 if __name__ == "__main__":

@@ -22,10 +22,13 @@ def main() -> int:
     for document in read_articles(args.data, args.articles):
         arguments, options = (*loaded, document, "Summarise the article."), {"max_new_tokens": 32, "do_sample": False}
         ours, theirs = (make(*arguments, generate_kwargs=options) for make in (ContextCiter, library_citer))
-        for span in ((None, None), (len(ours.response) // 3, len(ours.response) // 2)):
-            found, expected = (citer.get_attributions(*span, verbose=False) for citer in (ours, theirs))
+        for start, end in ((None, None), (len(ours.response) // 3, len(ours.response) // 2)):
+            found, expected = (citer.get_attributions(start, end, verbose=False) for citer in (ours, theirs))
             errors.append(np.abs(found - expected).max())
-            print(f"{len(found)} sources, span {span}: best score {expected.max():.2f}, error {errors[-1]:.1e}", flush=True)
+            print(
+                f"{len(found)} sources, span {start} to {end}: best score {expected.max():.2f}, error {errors[-1]:.1e}",
+                flush=True,
+            )
     return int(not np.max(errors) <= 1e-3)
 
 

@@ -39,7 +39,10 @@ def launches() -> Iterator[tuple[str, Any, dict[str, int]]]:
     caught: list[Any] = []
     seen = set()
     with (
-        patch("faithsum_kernels.launch.run", lambda kernel, _, *args, **constants: caught.append((kernel, args, constants))),
+        patch(
+            "faithsum_kernels.launch.run",
+            lambda kernel, _, *args, **constants: caught.append((kernel, args, constants)),
+        ),
         patch("faithsum_fast.ops.attention.backend_for", return_value=TRITON),
         patch("faithsum_fast.ops.layer_steps.backend_for", return_value=TRITON),
         patch("faithsum_fast.ops.vocabulary.backend_for", return_value=TRITON),
@@ -54,15 +57,17 @@ def launches() -> Iterator[tuple[str, Any, dict[str, int]]]:
                         yield f"{source.name} for {case.name} in {str(dtype).removeprefix('torch.')}", source, options
 
 
-def _specialise(kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> tuple[Any, dict[str, int]]:
-    options = {name: constants.pop(name) for name in ("num_warps", "num_stages") if name in constants}
+def _specialise(kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> tuple[Any, dict[Any, int]]:
+    options = {name: constants.pop(name) for name in ("num_warps", "num_stages", "maxnreg") if name in constants}
     signature, attrs = dict.fromkeys(kernel.arg_names, "constexpr"), {}
     for index, (parameter, value) in enumerate(zip(kernel.params, args, strict=False)):
         if value is None:
             constants[parameter.name] = None
             continue
         is_tensor = isinstance(value, torch.Tensor)
-        signature[parameter.name] = POINTERS[value.dtype] if is_tensor else "fp32" if isinstance(value, float) else "i32"
+        signature[parameter.name] = (
+            POINTERS[value.dtype] if is_tensor else "fp32" if isinstance(value, float) else "i32"
+        )
         aligned = is_tensor or (isinstance(value, int) and value % 16 == 0)
         if aligned and not (parameter.do_not_specialize or parameter.do_not_specialize_on_alignment):
             attrs[(index,)] = [["tt.divisibility", 16]]

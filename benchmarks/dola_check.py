@@ -1,7 +1,7 @@
 """Checks DoLa against transformers 4.51's own, which needs a second installation:
 
-    pip install --no-deps --target /tmp/old "transformers==4.51.3" "tokenizers<0.22" "huggingface_hub<1" requests
-    python -m benchmarks.dola_check /tmp/old
+pip install --no-deps --target /tmp/old "transformers==4.51.3" "tokenizers<0.22" "huggingface_hub<1" requests
+python -m benchmarks.dola_check /tmp/old
 """
 
 import argparse
@@ -24,7 +24,8 @@ OLD_PROGRAM = """
 import json, sys, torch, transformers
 assert transformers.__version__.startswith("4.51"), transformers.__version__
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], torch_dtype=torch.float32)
-print(json.dumps([model.generate(torch.tensor([ids]), **options)[0, len(ids):].tolist() for ids, options in json.load(sys.stdin)]))
+calls = json.load(sys.stdin)
+print(json.dumps([model.generate(torch.tensor([ids]), **options)[0, len(ids):].tolist() for ids, options in calls]))
 """
 
 
@@ -36,7 +37,10 @@ def main() -> int:
     reference, summarizer = Reference(model, tokenizer), Summarizer(model, tokenizer)
     cases = list(product(read_articles(SAMPLES)[2:4], ["low", "high", [4, 17, 29]]))
     calls = [
-        (reference.encode(reference.base(text))[0].tolist(), {"dola_layers": layers, "repetition_penalty": 1.2, "max_new_tokens": 32})
+        (
+            reference.encode(reference.base(text))[0].tolist(),
+            {"dola_layers": layers, "repetition_penalty": 1.2, "max_new_tokens": 32},
+        )
         for text, layers in cases
     ]
     command = [sys.executable, "-c", OLD_PROGRAM, snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"])]

@@ -19,10 +19,10 @@ def kl(p: Tensor, q: Tensor) -> float:
     return float((torch.xlogy(p, p) - torch.xlogy(p, q)).sum())
 
 
-def adacad(positive: Any, negative: Any, floor: float) -> Tensor:
-    p, q = (out.logits[0, -1].double().softmax(-1) for out in (positive, negative))
+def adacad(outputs: Sequence[Any], floor: float) -> Tensor:
+    p, q = (out.logits[0, -1].double().softmax(-1) for out in outputs)
     m = (p + q) / 2
-    return contrast_logits([positive, negative], max(floor, (kl(p, m) + kl(q, m)) / 2))
+    return contrast_logits(outputs, max(floor, (kl(p, m) + kl(q, m)) / 2))
 
 
 def dola(model: Any, out: Any, layers: str | Sequence[int]) -> Tensor:

@@ -54,7 +54,9 @@ def main() -> int:
             print(f"\n== {name} ==", flush=True)
             start, limit = time.monotonic(), limit * (5 if args.rehearse else 1)
             try:
-                status = subprocess.run([sys.executable, *arguments], cwd=target, env=environment, timeout=limit).returncode
+                status = subprocess.run(
+                    [sys.executable, *arguments], cwd=target, env=environment, timeout=limit
+                ).returncode
                 outcome = "passed" if status == 0 else f"FAILED with status {status}"
             except subprocess.TimeoutExpired:
                 outcome = "FAILED by running out of time"

@@ -39,19 +39,24 @@ def time_kernels(device: torch.device, tiny: bool) -> None:
     block = torch.empty(2**20 if tiny else 2**30, dtype=torch.uint8, device=device)
     copy = partial(torch.empty_like(block).copy_, block)
     copy()
-    print(f"{documents} documents of {keys} keys; a copy reads and writes {2 * block.nbytes / seconds(copy, 5) / 1e9:.0f} GB/s")
+    bandwidth = 2 * block.nbytes / seconds(copy, 5)
+    print(f"{documents} documents of {keys} keys; a copy reads and writes {bandwidth / 1e9:.0f} GB/s")
     for case in kernel_cases(shape, torch.bfloat16, device, documents, keys):
         case.kernel()
         case.twin()
         rounds = [(seconds(case.kernel, 20), seconds(case.twin)) for _ in range(ROUNDS)]
         ours = statistics.median(kernel for kernel, _ in rounds)
         ratio = spread([twin / kernel for kernel, twin in rounds])
-        print(f"{case.name}: {ours * 1e6:.0f} us, {case.bytes_read / ours / 1e9:.0f} GB/s, {ratio} times its twin", flush=True)
+        print(
+            f"{case.name}: {ours * 1e6:.0f} us, {case.bytes_read / ours / 1e9:.0f} GB/s, {ratio} times its twin",
+            flush=True,
+        )
 
 
 def time_pipeline(device: torch.device, tiny: bool) -> None:
     shape, count, length, new_tokens, batch = (TINY, 4, 100, 3, 2) if tiny else (LLAMA_8B, 128, 900, 64, 16)
-    model, tokenizer = random_model("llama", shape, torch.bfloat16, str(device)), small_tokenizer(shape["vocab_size"])
+    model = random_model("llama", shape, torch.bfloat16, str(device))
+    tokenizer = small_tokenizer(model.config.vocab_size)
     # Overlapping windows of the samples; no two begin alike, so documents share nothing but the instruction.
     ids = tokenizer(" ".join(read_articles(SAMPLES)), add_special_tokens=False).input_ids
     documents = [tokenizer.decode(ids[start : start + length]) for start in range(0, 89 * count, 89)]

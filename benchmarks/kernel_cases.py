@@ -17,7 +17,9 @@ class Case(NamedTuple):
     bytes_read: int
 
 
-def kernel_cases(shape: dict[str, Any], dtype: torch.dtype, device: torch.device, documents: int, keys: int) -> Iterator[Case]:
+def kernel_cases(
+    shape: dict[str, Any], dtype: torch.dtype, device: torch.device, documents: int, keys: int
+) -> Iterator[Case]:
     """`shape` holds a transformers config's sizes. Each of the documents has `keys` cached tokens."""
     heads, kv_heads, dim = shape["num_attention_heads"], shape["num_key_value_heads"], shape["head_dim"]
     hidden, rows, softmax = shape["hidden_size"], 2 * documents, attention.Softmax(dim**-0.5)
@@ -55,16 +57,35 @@ def kernel_cases(shape: dict[str, Any], dtype: torch.dtype, device: torch.device
     pick = vocabulary.contrast_and_pick, vocabulary.contrast_and_pick_twin, logits.nbytes, logits, pairs, rules
     yield case("contrast and pick", *pick)
     yield case("contrast and pick, penalised", *pick, marks)
-    yield Case("contrast and pick, with scores", partial(pick[0], *pick[3:], None, True), partial(pick[1], *pick[3:]), logits.nbytes)
+    yield Case(
+        "contrast and pick, with scores",
+        partial(pick[0], *pick[3:], None, True),
+        partial(pick[1], *pick[3:]),
+        logits.nbytes,
+    )
     for name, from_mixture in (("Jensen-Shannon divergence", False), ("DoLa's divergence", True)):
         yield case(name, vocabulary.divergence, vocabulary.divergence_twin, logits.nbytes, logits, pairs, from_mixture)
 
     residual, gate = random(rows, hidden, dtype=torch.float32), random(rows, shape["intermediate_size"])
     for name, update in (("norm", None), ("add and norm", random(rows, hidden))):
-        yield case(name, layer_steps.add_norm, layer_steps.add_norm_twin, residual.nbytes, residual, update, random(hidden), 1e-5)
-    yield case("gated activation", layer_steps.gated_silu, layer_steps.gated_silu_twin, 2 * gate.nbytes, gate, gate.clone())
+        yield case(
+            name,
+            layer_steps.add_norm,
+            layer_steps.add_norm_twin,
+            residual.nbytes,
+            residual,
+            update,
+            random(hidden),
+            1e-5,
+        )
+    yield case(
+        "gated activation", layer_steps.gated_silu, layer_steps.gated_silu_twin, 2 * gate.nbytes, gate, gate.clone()
+    )
     projected = [random(rows, count * dim) for count in (heads, kv_heads, kv_heads)]
     angles, slots = random(rows, dim // 2, dtype=torch.float32), layer_steps.Slots(torch.arange(rows).numpy(), device)
     rotary = layer_steps.rotate_and_store, layer_steps.rotate_and_store_twin, sum(x.nbytes for x in projected)
-    for name, norms in (("rotary", None), ("rotary with head norms", layer_steps.HeadNorms(random(dim), random(dim), 1e-6))):
+    for name, norms in (
+        ("rotary", None),
+        ("rotary with head norms", layer_steps.HeadNorms(random(dim), random(dim), 1e-6)),
+    ):
         yield case(name, *rotary, *projected, angles.cos(), angles.sin(), slots, *caches, norms)

@@ -94,7 +94,7 @@ class Reference:
         if method == "cad":
             return self.decode(base, self.without_document())
         if method == "adacad":
-            return self.loop([base, self.without_document()], lambda outs: adacad(*outs, self.alpha_floor))
+            return self.loop([base, self.without_document()], lambda outs: adacad(outs, self.alpha_floor))
         if method == "dola":
             return self.loop([base], lambda outs: dola(self.model, outs[0], self.dola_layers), penalise_prompt=True)
         draft = draft or self.draft(document, source)
@@ -122,7 +122,9 @@ class Reference:
         if not self.tokenizer.chat_template:
             return prompt
         turn = [{"role": "user", "content": prompt}]
-        return self.tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True, enable_thinking=False)
+        return self.tokenizer.apply_chat_template(
+            turn, tokenize=False, add_generation_prompt=True, enable_thinking=False
+        )
 
     def encode(self, prompt: str) -> Tensor:
         """[1, tokens]"""
@@ -153,7 +155,9 @@ class Reference:
         return Decoded(out.sequences[0, ids.shape[1] :].tolist(), margins(out.scores))
 
     @torch.no_grad()
-    def loop(self, prompts: Sequence[str], score: Callable[[list[Any]], Tensor], penalise_prompt: bool = False) -> Decoded:
+    def loop(
+        self, prompts: Sequence[str], score: Callable[[list[Any]], Tensor], penalise_prompt: bool = False
+    ) -> Decoded:
         """Greedy decoding for what `generate` lacks. `score` turns each prompt's model output into [vocabulary]."""
         inputs = [self.encode(prompt) for prompt in prompts]
         caches = [DynamicCache(config=self.model.config) for _ in prompts]
@@ -220,11 +224,15 @@ class Reference:
             if source == "contextcite":
                 kept = [part for part, keep in zip(parts, mask, strict=True) if keep]
                 context = "".join(gap * bool(n) + sentence for n, (gap, sentence) in enumerate(kept))
-                logits = self.model(torch.cat([self.encode(self.base(context)), answer], 1), logits_to_keep=len(response) + 1).logits
+                logits = self.model(
+                    torch.cat([self.encode(self.base(context)), answer], 1), logits_to_keep=len(response) + 1
+                ).logits
             else:
                 visible = torch.ones_like(whole)
                 for index in np.flatnonzero(~mask):
-                    visible[0, ranges[index - 1][-1] + 1 if index else ranges[0][0] : min(end, ranges[index][-1] + 1)] = 0
+                    visible[
+                        0, ranges[index - 1][-1] + 1 if index else ranges[0][0] : min(end, ranges[index][-1] + 1)
+                    ] = 0
                 logits = self.model(whole[:, end:], attention_mask=visible, past_key_values=deepcopy(prefilled)).logits
             z = logits[0, -len(response) - 1 : -1].float()
             rows.append(z.gather(1, answer.T)[:, 0] - z.scatter(1, answer.T, -torch.inf).logsumexp(1))

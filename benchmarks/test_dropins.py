@@ -14,7 +14,9 @@ from faithsum_fast import ContextCiter, Summarizer, generate
 CITED_TOKENS = 1000
 
 
-@pytest.mark.sides(*(f"{who}, batch {n}" for n in (1, 8) for who in ("generate", "model.generate", "model.generate tuned")))
+@pytest.mark.sides(
+    *(f"{who}, batch {n}" for n in (1, 8) for who in ("generate", "model.generate", "model.generate tuned"))
+)
 def test_generate(
     timed: Timer,
     turn: int,

@@ -11,7 +11,14 @@ from faithsum_fast.engine.memory import parse_size
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.methods.recipes import Recipes
 from faithsum_fast.methods.rows import result_for
-from faithsum_fast.methods.settings import CITE_OPTIONS, CITE_SOURCES, DEFAULT_MODEL, Settings, check_choice, check_count
+from faithsum_fast.methods.settings import (
+    CITE_OPTIONS,
+    CITE_SOURCES,
+    DEFAULT_MODEL,
+    Settings,
+    check_choice,
+    check_count,
+)
 from faithsum_fast.models.base import Model
 from faithsum_fast.models.loading import load
 from faithsum_fast.models.prepare import convert, end_tokens, prepare
@@ -45,7 +52,7 @@ class Summarizer:
         return summarizer
 
     @overload
-    def summarize(self, documents: Row, method: str | None = None, **options: Any) -> Summary: ...  # type: ignore[overload-overlap]
+    def summarize(self, documents: Row, method: str | None = None, **options: Any) -> Summary: ...
 
     @overload
     def summarize(self, documents: Iterable[Row], method: str | None = None, **options: Any) -> Iterator[Summary]: ...
@@ -58,7 +65,7 @@ class Summarizer:
         return self._run(documents, options | {"method": method}, citing=False)
 
     @overload
-    def cite(self, document: Row, summary: str | None = None, **options: Any) -> Summary: ...  # type: ignore[overload-overlap]
+    def cite(self, document: Row, summary: str | None = None, **options: Any) -> Summary: ...
 
     @overload
     def cite(self, document: Iterable[Row], summary: None = None, **options: Any) -> Iterator[Summary]: ...

@@ -12,7 +12,11 @@ from faithsum_fast.text.sentences import split_sentences
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ARTICLES = read_articles(SAMPLES)
 OWN_FAMILIES = {
-    "llama": {"rope_parameters": LLAMA3_ROPE | {"original_max_position_embeddings": 64}, "attention_bias": True, "mlp_bias": True},
+    "llama": {
+        "rope_parameters": LLAMA3_ROPE | {"original_max_position_embeddings": 64},
+        "attention_bias": True,
+        "mlp_bias": True,
+    },
     "mistral": {"sliding_window": 90},
     "qwen2": {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1, "tie_word_embeddings": True},
     "qwen3": {"head_dim": 24},
@@ -21,9 +25,23 @@ ADAPTED_FAMILIES = {
     "gpt2": {"num_key_value_heads": 4, "scale_attn_by_inverse_layer_idx": True},
     "phi3": {"sliding_window": 80},
     "gemma": {},
-    "gemma2": {"sliding_window": 60, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0, "query_pre_attn_scalar": 16},
-    "gemma3_text": {"sliding_window": 60, "layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 16},
-    "granite": {"logits_scaling": 0.5, "embedding_multiplier": 3.0, "residual_multiplier": 0.7, "attention_multiplier": 0.3},
+    "gemma2": {
+        "sliding_window": 60,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 5.0,
+        "query_pre_attn_scalar": 16,
+    },
+    "gemma3_text": {
+        "sliding_window": 60,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "query_pre_attn_scalar": 16,
+    },
+    "granite": {
+        "logits_scaling": 0.5,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.7,
+        "attention_multiplier": 0.3,
+    },
     "gpt_neox": {"num_key_value_heads": 4},
     "opt": {"num_key_value_heads": 4, "ffn_dim": 88, "word_embed_proj_dim": 64, "init_std": 0.2},
     "mixtral": {"num_local_experts": 4, "sliding_window": 70},

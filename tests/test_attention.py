@@ -51,7 +51,9 @@ def test_output_and_mass_match_the_twin(device, dtype, heads, kv_heads, dim):
     check(AttentionPlan(families(heads), heads, kv_heads, device), dim, dtype, Softmax(dim**-0.5))
 
 
-@pytest.mark.parametrize("softmax", [Softmax(0.1, window=1), Softmax(0.1, window=77), Softmax(0.3, softcap=2.0), Softmax(3.0)])
+@pytest.mark.parametrize(
+    "softmax", [Softmax(0.1, window=1), Softmax(0.1, window=77), Softmax(0.3, softcap=2.0), Softmax(3.0)]
+)
 def test_windows_caps_and_peaked_scores(device, softmax):
     check(AttentionPlan(families(3), 3, 1, device), 64, torch.float32, softmax)
 
@@ -103,7 +105,9 @@ def test_random_plans(seed):
         prefix, pooling = list(spans(0, shared)), Pooling(list(pairwise(cuts)), torch.rand(2, heads))
         for _ in range(rng.randint(1, 4)):
             position, queries = shared + rng.randint(0, 80), rng.choice([1, 1, 2, 5, 70])
-            yield Reader(position, queries, [*prefix, *spans(shared, position + queries + 3)], rng.choice([pooling, None]))
+            yield Reader(
+                position, queries, [*prefix, *spans(shared, position + queries + 3)], rng.choice([pooling, None])
+            )
 
     plan = AttentionPlan([list(family()) for _ in range(rng.randint(1, 3))], heads, kv_heads, CPU)
     check(plan, rng.choice([8, 16, 48, 80]), torch.float32, Softmax(0.2, rng.choice([2**30, 33, 200])))
@@ -124,7 +128,9 @@ def test_flash_attention_is_called_as_it_is_documented(monkeypatch, window):
             distance = torch.arange(d - (b - a), d)[:, None] - torch.arange(c, d)
             visible = (distance >= 0) & ((distance <= window_size_left) | (window_size_left < 0))
             parts = (x.transpose(0, 1) for x in (q[a:b], k[c:d], v[c:d]))
-            outputs.append(torch.nn.functional.scaled_dot_product_attention(*parts, visible, scale=scale, enable_gqa=True))
+            outputs.append(
+                torch.nn.functional.scaled_dot_product_attention(*parts, visible, scale=scale, enable_gqa=True)
+            )
         return (torch.cat(outputs, 1).transpose(0, 1),)
 
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", plain)

@@ -49,7 +49,11 @@ def test_a_listing_with_no_summary_is_empty():
 
 
 def test_quotes_find_their_sentences():
-    sentences = ["The crane fell.", "Officials said that the crane fell on Friday, in a storm.", "At least 107 people died."]
+    sentences = [
+        "The crane fell.",
+        "Officials said that the crane fell on Friday, in a storm.",
+        "At least 107 people died.",
+    ]
     expected = {
         "The crane fell.": 0,
         '"the crane fell"': 0,

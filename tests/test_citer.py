@@ -79,7 +79,11 @@ def test_work_is_lazy_and_done_once(model_folder, monkeypatch):
 
 def test_odd_contexts(llama, tokenizer):
     assert ContextCiter(llama, tokenizer, " ", "Why?").get_attributions().shape == (0,)
-    page = ContextCiter(llama, tokenizer, "<script>a</script> {x}.", "Why?", **SHORT).get_attributions(as_dataframe=True).to_html()
+    page = (
+        ContextCiter(llama, tokenizer, "<script>a</script> {x}.", "Why?", **SHORT)
+        .get_attributions(as_dataframe=True)
+        .to_html()
+    )
     assert "&lt;script&gt;a" in page and "<script>" not in page
     with pytest.raises(ValueError, match="another context"):
         ContextCiter(llama, tokenizer, "One.", "Why?", partitioner=SimpleContextPartitioner("Two."))
@@ -87,12 +91,16 @@ def test_odd_contexts(llama, tokenizer):
 
 def test_the_pipeline(model_folder, llama, tokenizer):
     summarizer = Summarizer(llama, tokenizer)
-    expected = [{"summary_text": r.summary} for r in summarizer.summarize(DOCUMENTS, max_new_tokens=6, min_new_tokens=2)]
+    expected = [
+        {"summary_text": r.summary} for r in summarizer.summarize(DOCUMENTS, max_new_tokens=6, min_new_tokens=2)
+    ]
     by_name = pipeline("summarization", model=model_folder, device=-1, dtype="float32")
     assert by_name(DOCUMENTS, max_length=6, min_length=2, do_sample=False) == expected
     loaded = pipeline("summarization", model=llama, tokenizer=tokenizer, max_new_tokens=6)
     assert loaded(DOCUMENTS[0], min_length=2) == expected[:1]
     plain = summarizer.summarize(DOCUMENTS[0], "plain", max_new_tokens=6)
+    cleaned = loaded(DOCUMENTS[0], method="plain", clean_up_tokenization_spaces=True)
+    assert cleaned == [{"summary_text": tokenizer.clean_up_tokenization(plain.summary)}]
     assert loaded(DOCUMENTS[0], method="plain", return_tensors=True) == [{"summary_token_ids": plain.token_ids}]
     with pytest.raises(FaithsumError, match="num_beams=4"):
         loaded("Text.", num_beams=4)

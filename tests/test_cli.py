@@ -29,7 +29,10 @@ def test_the_terminal_shows_the_summary_and_its_key_sentences(faithsum, llama, t
     expected = Summarizer(llama, tokenizer).summarize(DOCUMENTS[1], max_new_tokens=4)
     for done in (faithsum("a.txt"), faithsum(stdin=DOCUMENTS[1])):
         assert (done.exit_code, done.stderr) == (0, "")
-        assert "Key sentences:\n" + "".join(f"  [{i}] {expected.sentence(i)}\n" for i in expected.key_sentences) in done.stdout
+        assert (
+            "Key sentences:\n" + "".join(f"  [{i}] {expected.sentence(i)}\n" for i in expected.key_sentences)
+            in done.stdout
+        )
         assert "cut at the limit of 4 new tokens" in done.stdout
 
 
@@ -42,7 +45,11 @@ def test_a_result_row(faithsum, tmp_path):
     fields = "format id input settings summary token_ids finish_reason draft spans scores key_sentences warnings error"
     assert list(first) == fields.split()
     assert (first["format"], first["id"], first["input"], first["error"]) == (1, "a1", rows[0], None)
-    assert [text[start:end] for start, end in first["spans"]] == ["Say <|im_end|> and {doc} 😀.", "Then\x1b[2J stop.", "Done."]
+    assert [text[start:end] for start, end in first["spans"]] == [
+        "Say <|im_end|> and {doc} 😀.",
+        "Then\x1b[2J stop.",
+        "Done.",
+    ]
     assert first["key_sentences"] == sorted(range(3), key=lambda index: -first["scores"][index])
     assert (second["id"], second["spans"]) == (1, [[0, 9], [10, 31]])
     assert "Then\\x1b[2J stop." in faithsum(stdin=text).stdout

@@ -30,14 +30,16 @@ def test_attribution_cd_prefills_the_document_once(llama, tokenizer):
 
 def test_all_streams_share_one_forward_pass_a_step(llama, tokenizer):
     with recorded_steps() as steps:
-        list(Summarizer(llama, tokenizer).summarize(["One. Two.", "Three. Four.", "Five."], "attribution-cd", **LENGTHS))
+        list(
+            Summarizer(llama, tokenizer).summarize(["One. Two.", "Three. Four.", "Five."], "attribution-cd", **LENGTHS)
+        )
     assert [step.reads for step in steps] == [3] * 6 + [6] * 6
 
 
 def test_ablations_encode_common_prefixes_once(llama, tokenizer):
     model, rng = prepare(llama), random.Random(0)
     parts = [[10 * n + 3] * 9 for n in range(8)]
-    prompts = sorted({tuple(token for part in parts if rng.random() < 0.5 for token in part) + (1, 2) for _ in range(40)})
+    prompts = sorted({(*(token for part in parts if rng.random() < 0.5 for token in part), 1, 2) for _ in range(40)})
 
     def recipe():
         yield [Score(prompt, [7]) for prompt in prompts]
@@ -65,7 +67,9 @@ def test_results_are_lazy_and_in_order(llama, tokenizer):
 def random_recipe(seed):
     rng = random.Random(seed)
     # Few kinds of token, so that prompts of different recipes share prefixes too.
-    prompt = [rng.choice([5, 6]) for _ in range(rng.randint(1, 6))] + rng.choices(range(3, 600), k=rng.choice([0, 9, 80]))
+    prompt = [rng.choice([5, 6]) for _ in range(rng.randint(1, 6))] + rng.choices(
+        range(3, 600), k=rng.choice([0, 9, 80])
+    )
     (draft,) = yield [Generate(prompt, rng.randint(1, 6), end_tokens=range(100), keep=rng.random() < 0.7)]
     longer = prompt[: rng.randint(0, len(prompt))] + draft.tokens
     contrasted = Generate(longer, rng.randint(1, 6), negative=prompt, rule=Rule(alpha=1.0, penalty=1.3))
@@ -83,7 +87,9 @@ def test_any_schedule_gives_the_results_of_running_alone(llama, seed):
     with recorded_steps() as steps:
         results = list(run)
     assert run.cache.free.count == limits.cache_tokens
-    assert all(step.slots.end <= limits.cache_tokens and len(step.tokens) - step.reads <= limits.step_tokens for step in steps)
+    assert all(
+        step.slots.end <= limits.cache_tokens and len(step.tokens) - step.reads <= limits.step_tokens for step in steps
+    )
     for each, (draft, final, log_odds) in zip(seeds, results, strict=True):
         (alone,) = Run(model, [random_recipe(each)], Limits.of(model))
         assert (draft, final) == alone[:2]
@@ -98,7 +104,9 @@ def test_cache_never_gives_one_slot_two_meanings(seed):
             cache.release(live.pop(rng.randrange(len(live)))[0])
         else:
             tokens, private, origin = rng.choices([1, 2], k=rng.randint(0, 9)), rng.randint(1, 4), rng.choice([0, 0, 3])
-            meanings = [(origin, *tokens[: n + 1]) for n in range(len(tokens))] + [f"{turn}.{n}" for n in range(private)]
+            meanings = [(origin, *tokens[: n + 1]) for n in range(len(tokens))] + [
+                f"{turn}.{n}" for n in range(private)
+            ]
             cached = {meaning for _, held in live for meaning in held}
             lease = cache.lease(tokens, private, origin)
             assert (lease is None) == (len(cached | set(meanings)) > 60)

@@ -1,7 +1,15 @@
 import pytest
 import torch
 from scipy.stats import chisquare
-from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config, UnbatchedClassifierFreeGuidanceLogitsProcessor, GenerationConfig, LogitsProcessorList, TextIteratorStreamer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Gemma3Config,
+    GenerationConfig,
+    LogitsProcessorList,
+    TextIteratorStreamer,
+    UnbatchedClassifierFreeGuidanceLogitsProcessor,
+)
 
 from benchmarks.reference import Reference
 from faithsum_fast import FaithsumError, generate
@@ -15,8 +23,14 @@ NEGATIVES = ["It was a", "Nothing at all was said about the", "One"]
 def pair(request, tokenizer):
     if request.param == "gpt2":
         name = "openai-community/gpt2"
-        return AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
-    return request.getfixturevalue("smol") if request.param == "smol" else (tiny_model("mistral", sliding_window=9), tokenizer)
+        return AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(
+            name, pad_token="<|endoftext|>"
+        )
+    return (
+        request.getfixturevalue("smol")
+        if request.param == "smol"
+        else (tiny_model("mistral", sliding_window=9), tokenizer)
+    )
 
 
 def padded(tokenizer, texts):
@@ -25,7 +39,11 @@ def padded(tokenizer, texts):
 
 def guidance(tokenizer, _):
     negative = padded(tokenizer, NEGATIVES)
-    return {"guidance_scale": 1.5, "negative_prompt_ids": negative["input_ids"], "negative_prompt_attention_mask": negative["attention_mask"]}
+    return {
+        "guidance_scale": 1.5,
+        "negative_prompt_ids": negative["input_ids"],
+        "negative_prompt_attention_mask": negative["attention_mask"],
+    }
 
 
 # Each case maps the tokenizer and the plain greedy tokens [rows, steps] to arguments.
@@ -37,8 +55,17 @@ CASES = {
     "end tokens": lambda _, plain: {"eos_token_id": [plain[0][1], plain[2][3]]},
     "minimum length": lambda _, plain: {"eos_token_id": [plain[0][1], plain[1][4]], "min_new_tokens": 3},
     "penalty and n-gram ban": lambda *_: {"repetition_penalty": 1.3, "no_repeat_ngram_size": 2},
-    "stop strings": lambda tokenizer, plain: {"stop_strings": [tokenizer.decode(plain[0][2:4]), " two"], "tokenizer": tokenizer},
-    "sampling": lambda _, plain: {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.9, "eos_token_id": plain[2][1]},
+    "stop strings": lambda tokenizer, plain: {
+        "stop_strings": [tokenizer.decode(plain[0][2:4]), " two"],
+        "tokenizer": tokenizer,
+    },
+    "sampling": lambda _, plain: {
+        "do_sample": True,
+        "temperature": 0.7,
+        "top_k": 20,
+        "top_p": 0.9,
+        "eos_token_id": plain[2][1],
+    },
     "several samples": lambda *_: {"do_sample": True, "num_return_sequences": 2},
 }
 
@@ -51,7 +78,11 @@ def plain(pair):
 @pytest.mark.parametrize("case", CASES)
 def test_equals_model_generate(pair, plain, case):
     model, tokenizer = pair
-    arguments = padded(tokenizer, PROMPTS) | {"max_new_tokens": 6, "pad_token_id": tokenizer.pad_token_id} | CASES[case](tokenizer, plain)
+    arguments = (
+        padded(tokenizer, PROMPTS)
+        | {"max_new_tokens": 6, "pad_token_id": tokenizer.pad_token_id}
+        | CASES[case](tokenizer, plain)
+    )
     detailed = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
 
     def seeded(run, *args, **more):
@@ -61,7 +92,7 @@ def test_equals_model_generate(pair, plain, case):
     expected, found = seeded(model.generate, **detailed), seeded(generate, model, **detailed)
     assert type(found) is type(expected) and torch.equal(found.sequences, expected.sequences)
     for name in ("scores", "logits"):
-        torch.testing.assert_close(found[name], expected[name], rtol=0, atol=1e-3)
+        torch.testing.assert_close(found[name], expected[name], rtol=1e-5, atol=1e-3)  # GPT-2's logits reach -150
     bare = seeded(generate, model) if "stop_strings" in arguments else seeded(model.generate, custom_generate=generate)
     assert torch.equal(bare, expected.sequences)
 
@@ -71,7 +102,9 @@ def test_the_generation_config_is_followed(tokenizer):
     model.generation_config.update(max_new_tokens=5, repetition_penalty=3.0, suppress_tokens=list(range(3, 300)))
     assert torch.equal(generate(model, **inputs), model.generate(**inputs))
     config = GenerationConfig(max_length=30, bad_words_ids=[[400]])
-    assert torch.equal(generate(model, **inputs, generation_config=config), model.generate(**inputs, generation_config=config))
+    assert torch.equal(
+        generate(model, **inputs, generation_config=config), model.generate(**inputs, generation_config=config)
+    )
     model.generation_config.num_beams = 4
     with pytest.raises(FaithsumError, match="num_beams=4"):
         generate(model, **inputs)
@@ -79,7 +112,9 @@ def test_the_generation_config_is_followed(tokenizer):
 
 def test_own_processors_and_positional_ids(llama):
     ids, options = torch.tensor([[5, 6, 7]]), {"max_new_tokens": 5}
-    options["logits_processor"] = LogitsProcessorList([lambda ids, scores: scores.add_(torch.arange(600) % ids.shape[1])])
+    options["logits_processor"] = LogitsProcessorList(
+        [lambda ids, scores: scores.add_(torch.arange(600) % ids.shape[1])]
+    )
     out = generate(llama, ids, **options)
     assert torch.equal(out, llama.generate(ids, **options))
     out[0, 0] = 1  # an ordinary tensor, which the caller may change
@@ -90,7 +125,9 @@ def test_a_streamer_gets_every_token_and_the_end(llama, tokenizer, custom):
     inputs = padded(tokenizer, PROMPTS[:1]) | {"max_new_tokens": 8}
     ours, theirs = (TextIteratorStreamer(tokenizer, skip_prompt=True, timeout=5) for _ in range(2))
     llama.generate(**inputs, streamer=theirs)
-    llama.generate(**inputs, streamer=ours, custom_generate=generate) if custom else generate(llama, **inputs, streamer=ours)
+    llama.generate(**inputs, streamer=ours, custom_generate=generate) if custom else generate(
+        llama, **inputs, streamer=ours
+    )
     assert list(ours) == list(theirs)
 
 
@@ -134,7 +171,11 @@ def test_samples_follow_the_distribution(llama):
     ],
 )
 def test_what_cannot_be_honoured_is_named(llama, name, value):
-    arguments = {"input_ids": torch.tensor([[5, 6, 7]]), "max_new_tokens": 2, name: llama if name == "assistant_model" else value}
+    arguments = {
+        "input_ids": torch.tensor([[5, 6, 7]]),
+        "max_new_tokens": 2,
+        name: llama if name == "assistant_model" else value,
+    }
     with pytest.raises(ValueError, match=name):
         generate(llama, **arguments)
     with pytest.raises(ValueError, match=name):
@@ -162,14 +203,34 @@ def test_a_generous_limit_needs_no_memory_until_it_is_used(llama, monkeypatch):
 def test_the_callers_own_guidance_keeps_its_model(llama):
     def options():
         processor = UnbatchedClassifierFreeGuidanceLogitsProcessor(3.0, tiny_model("qwen2"), torch.tensor([[9]]))
-        return {"inputs": torch.tensor([[5, 6, 7]]), "max_new_tokens": 5, "logits_processor": LogitsProcessorList([processor])}
+        return {
+            "inputs": torch.tensor([[5, 6, 7]]),
+            "max_new_tokens": 5,
+            "logits_processor": LogitsProcessorList([processor]),
+        }
 
     assert torch.equal(generate(llama, **options()), llama.generate(**options()))
 
 
 def test_a_multimodal_model_on_text_alone():
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 28, "patch_size": 14}
-    config = Gemma3Config(text_config=tiny_model("gemma3_text").config.to_dict(), vision_config=vision, mm_tokens_per_image=4)
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 28,
+        "patch_size": 14,
+    }
+    config = Gemma3Config(
+        text_config=tiny_model("gemma3_text").config.to_dict(), vision_config=vision, mm_tokens_per_image=4
+    )
     model, ids = AutoModelForCausalLM.from_config(config).eval(), torch.arange(10, 110)[None]
-    options = {"max_new_tokens": 5, "token_type_ids": torch.zeros_like(ids), "return_dict_in_generate": True, "output_logits": True}
-    torch.testing.assert_close(generate(model, ids, **options).logits, model.generate(ids, **options).logits, rtol=0, atol=1e-3)
+    options = {
+        "max_new_tokens": 5,
+        "token_type_ids": torch.zeros_like(ids),
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
+    torch.testing.assert_close(
+        generate(model, ids, **options).logits, model.generate(ids, **options).logits, rtol=0, atol=1e-3
+    )

@@ -97,7 +97,9 @@ def test_generative_with_no_list_is_plain_and_says_so(llama, tokenizer, monkeypa
     assert "listed no key sentences" in result.warnings[0]
 
 
-@pytest.mark.parametrize(("method", "penalty"), [("cad", 1.2), ("dola", 1.2), ("attribution-cd", 1.2), ("attribution", 1.0)])
+@pytest.mark.parametrize(
+    ("method", "penalty"), [("cad", 1.2), ("dola", 1.2), ("attribution-cd", 1.2), ("attribution", 1.0)]
+)
 def test_the_papers_preset(llama, tokenizer, method, penalty):
     result = Summarizer(llama, tokenizer).summarize(DOCUMENTS[0], method, preset="paper", max_new_tokens=30)
     reference = Reference(llama, tokenizer, length="", repetition_penalty=penalty, max_new_tokens=30)
@@ -106,7 +108,9 @@ def test_the_papers_preset(llama, tokenizer, method, penalty):
 
 
 def test_prompts_are_shown_as_rendered(llama, tokenizer):
-    result = Summarizer(llama, tokenizer).summarize("A {doc}.", "cad", style="xsum", show_prompts=True, max_new_tokens=1)
+    result = Summarizer(llama, tokenizer).summarize(
+        "A {doc}.", "cad", style="xsum", show_prompts=True, max_new_tokens=1
+    )
     wrap = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n".format
     assert result.prompts == {
         "positive": wrap("Summarise the document below in one sentence:\nA {doc}."),
@@ -150,6 +154,8 @@ def test_cite_needs_a_summary_and_a_source_that_reads_one(llama, tokenizer):
 def test_the_tuned_reference_does_the_references_work(tokenizer):
     model = tiny_model("llama", eos_token_id=ENDS)
     options = {"max_new_tokens": 10, "min_new_tokens": 2}
-    for document, tuned in zip(DOCUMENTS, TunedReference(model, tokenizer, **options).summarize_all(DOCUMENTS), strict=True):
+    for document, tuned in zip(
+        DOCUMENTS, TunedReference(model, tokenizer, **options).summarize_all(DOCUMENTS), strict=True
+    ):
         usual = Reference(model, tokenizer, **options).summarize(document, "attribution-cd")
         assert (tuned.tokens, tuned.scores) == (usual.tokens, pytest.approx(usual.scores, rel=1e-4))

@@ -133,7 +133,9 @@ def test_folders_that_hold_no_usable_model(tmp_path, tokenizer):
         Summarizer.from_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize(("error", "message"), [(GatedRepoError, "it is gated"), (RepositoryNotFoundError, "no such folder or hub model")])
+@pytest.mark.parametrize(
+    ("error", "message"), [(GatedRepoError, "it is gated"), (RepositoryNotFoundError, "no such folder or hub model")]
+)
 def test_hub_refusals(monkeypatch, error, message):
     def refuse(*_, **__):
         raise error("401", response=httpx.Response(401, request=httpx.Request("GET", "https://huggingface.co")))

@@ -24,7 +24,8 @@ def test_bfloat16_errs_at_most_twice_as_much_as_transformers(smol):
     with torch.no_grad():
         expected, theirs = (m(out.sequences[:, :-1]).logits[0, ids.shape[1] - 1 :].float() for m in (exact, half))
     ours, theirs = (torch.cat(out.logits) - expected).abs(), (theirs - expected).abs()
-    print(f"bf16 logit error, mean and most: ours {ours.mean():.3f} {ours.max():.3f}, transformers {theirs.mean():.3f} {theirs.max():.3f}")
+    for name, error in (("ours", ours), ("transformers", theirs)):
+        print(f"bf16 logit error, {name}: mean {error.mean():.3f}, most {error.max():.3f}")
     assert ours.mean() <= 2 * theirs.mean() and ours.max() <= 2 * theirs.max()
 
 
@@ -38,5 +39,7 @@ def test_a_cut_brief_summary_ends_on_a_whole_sentence(smol):
 @pytest.mark.parametrize("source", ["contextcite", "contextcite-cached"])
 def test_cite_finds_the_evidence(smol, source):
     document = "The mayor opened a library. A storm closed the harbour on Friday. Ticket prices rose by 4%."
-    result = Summarizer(*smol).cite(document, "The harbour was closed by a storm. Prices rose by 4%.", attribution=source)
+    result = Summarizer(*smol).cite(
+        document, "The harbour was closed by a storm. Prices rose by 4%.", attribution=source
+    )
     assert [citation["sources"][0] for citation in result.citations] == [1, 2]

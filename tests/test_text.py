@@ -10,7 +10,23 @@ from faithsum_fast.text.endings import paper_clean_up, whole_sentences
 from faithsum_fast.text.sentences import Document
 from tests.support import ARTICLES
 
-FRAGMENTS = ["Dr. Lee left.", "It rained!", " ", "  ", "\r\n", "\n\n", "\u2028", "😀", "{doc}", "<|im_end|>", "<|im_start|>", "雨。", "a", '"', "\t"]
+FRAGMENTS = [
+    "Dr. Lee left.",
+    "It rained!",
+    " ",
+    "  ",
+    "\r\n",
+    "\n\n",
+    "\u2028",
+    "😀",
+    "{doc}",
+    "<|im_end|>",
+    "<|im_start|>",
+    "雨。",
+    "a",
+    '"',
+    "\t",
+]
 
 
 def random_text(seed):
@@ -19,7 +35,8 @@ def random_text(seed):
 
 
 def test_sentences():
-    text = ' Gov. Lee met Sgt. Ray at 5 p.m. on Friday.  "It is over," he said.\r\n\r\nA title\nThey left the U.S. The end.'
+    text = ' Gov. Lee met Sgt. Ray at 5 p.m. on Friday.  "It is over," he said.'
+    text += "\r\n\r\nA title\nThey left the U.S. The end."
     assert Document.split(text).sentences == [
         "Gov. Lee met Sgt. Ray at 5 p.m. on Friday.",
         '"It is over," he said.',
@@ -68,7 +85,9 @@ def sentencepiece_like():
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     backend.add_tokens(["<think>"])
     template = "<s>[INST] {{ messages[0].content | trim }} [/INST]"
-    return PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>", bos_token="<s>", eos_token="</s>", chat_template=template)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, unk_token="<unk>", bos_token="<s>", eos_token="</s>", chat_template=template
+    )
 
 
 def test_other_tokenizers_and_templates(sentencepiece_like):
@@ -120,8 +139,8 @@ def test_the_papers_clean_up():
     assert paper_clean_up("", "xsum") == ""
 
 
-def test_a_template_that_prints_the_date(sentencepiece_like):
-    sentencepiece_like.chat_template = "{{ today() }} {{ messages[0].content }}"
+def test_a_template_that_prints_the_date(sentencepiece_like, monkeypatch):
     dates = iter(["9 May", "9 May", "9 May", "10 May", "10 May", "10 May"])
-    encoder = ChatEncoder(sentencepiece_like, today=lambda: next(dates))
+    monkeypatch.setattr(ChatEncoder, "_render", lambda _, message: f"{next(dates)} {message}")
+    encoder = ChatEncoder(sentencepiece_like)
     assert [encoder.encode("Text.").message_start for _ in range(2)] == [6, 7]

@@ -24,11 +24,15 @@ def info() -> None:
     with refusals():
         cpu = torch.device("cpu")
         lines["CPU kernels"] = f"{backend_for(cpu)}, {torch.get_num_threads()} threads"
-        lines["CPU products"] = f"{product_route(cpu, torch.bfloat16)} in bfloat16, else {product_route(cpu, torch.float32)}"
+        lines["CPU products"] = (
+            f"{product_route(cpu, torch.bfloat16)} in bfloat16, else {product_route(cpu, torch.float32)}"
+        )
         for index in range(torch.cuda.device_count()):
             gpu = torch.device("cuda", index)
             prefill = f"FlashAttention from {flash.provider()}" if flash.serves(gpu, torch.float16, 128) else "triton"
-            lines[str(gpu)] = f"{torch.cuda.get_device_name(gpu)}; kernels: {backend_for(gpu)}; 16-bit prefill: {prefill}"
+            lines[str(gpu)] = (
+                f"{torch.cuda.get_device_name(gpu)}; kernels: {backend_for(gpu)}; 16-bit prefill: {prefill}"
+            )
     if not torch.cuda.device_count():
         lines["GPU"] = "none that torch can use"
     for name, text in lines.items():

@@ -56,4 +56,6 @@ def _no_number(_: str) -> None:
 def _problem(error: Exception) -> str:
     if isinstance(error, UnicodeDecodeError):
         return "not UTF-8 text: save the file as UTF-8"
-    return f"not valid JSON ({error.msg}, column {error.colno})" if isinstance(error, json.JSONDecodeError) else str(error)
+    return (
+        f"not valid JSON ({error.msg}, column {error.colno})" if isinstance(error, json.JSONDecodeError) else str(error)
+    )

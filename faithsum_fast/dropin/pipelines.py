@@ -1,7 +1,6 @@
 """The summarization pipeline that transformers 5 removed."""
 
 import os
-import re
 import warnings
 from collections.abc import Iterable
 from dataclasses import fields
@@ -16,11 +15,17 @@ from faithsum_fast.results.summary import Summary
 from faithsum_fast.summarizer import Summarizer
 
 # The old call's arguments that hold with these values, since we decode greedily.
-_FIXED: dict[str, Any] = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "framework": "pt", "use_fast": True, "return_text": True}
+_FIXED: dict[str, Any] = {
+    "do_sample": False,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "framework": "pt",
+    "use_fast": True,
+    "return_text": True,
+}
 _RENAMED = {"max_length": "max_new_tokens", "min_length": "min_new_tokens"}  # they bounded the summary alone
 _OWN = ("return_tensors", "truncation", "clean_up_tokenization_spaces")
 _KNOWN = {*(each.name for each in fields(Settings)), *_FIXED, *_RENAMED, *_OWN, "batch_size", "memory"}
-_SPACE_TO_CLEAN = re.compile(r" (?=[.?!,]|n't|'(?:m|s|ve|re)\b)")
 
 
 class SummarizationPipeline:
@@ -38,7 +43,7 @@ class SummarizationPipeline:
                 result = self._truncated(len(outputs), result, options)
             if result.error is not None:
                 raise FaithsumError(f"document {len(outputs)}: {result.error}")
-            text = _SPACE_TO_CLEAN.sub("", str(result)) if clean_up else str(result)
+            text = self.tokenizer.clean_up_tokenization(str(result)) if clean_up else str(result)
             outputs.append({"summary_token_ids": result.token_ids} if as_ids else {"summary_text": text})
         return outputs
 

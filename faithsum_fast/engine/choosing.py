@@ -89,7 +89,9 @@ def _marks(choices: Sequence[Choice], logits: Tensor) -> Tensor | None:
     """[choices, vocabulary] uint8, or None if no token is marked."""
     marks, vocabulary = None, logits.shape[1]
     for mark, lists in ((PENALISED, [c.penalised for c in choices]), (BANNED, [c.banned for c in choices])):
-        marked = [row * vocabulary + token for row, tokens in enumerate(lists) for token in tokens if token < vocabulary]
+        marked = [
+            row * vocabulary + token for row, tokens in enumerate(lists) for token in tokens if token < vocabulary
+        ]
         if marked:
             marks = logits.new_zeros((len(choices), vocabulary), dtype=torch.uint8) if marks is None else marks
             marks.view(-1).index_fill_(0, torch.from_numpy(np.array(marked)).to(logits.device), mark)

@@ -32,7 +32,7 @@ class Generate:
     end_tokens: Collection[int] = ()
     negative: Sequence[int] | None = None
     negative_origin: int = 0  # the position of the negative prompt's first token
-    rule: Rule = Rule()  # noqa: RUF009 (frozen)
+    rule: Rule = Rule()
     pooling: Pooling | None = None
     keep: bool = False  # hold the prompt in the cache for the recipe's later requests
 

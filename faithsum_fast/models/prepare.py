@@ -44,7 +44,7 @@ def end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
 
 def _refuse_unsupported(model: Any) -> None:
     name = type(model).__name__
-    if not isinstance(model, nn.Module) or not hasattr(model, "config"):
+    if not all(hasattr(model, part) for part in ("config", "named_modules")):
         raise FaithsumError(f"expected a transformers model, not {name}")
     if getattr(model, "peft_config", None):
         raise FaithsumError("LoRA and other PEFT adapters are not supported: merge them with merge_and_unload()")

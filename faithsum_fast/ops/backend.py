@@ -16,7 +16,9 @@ from faithsum_fast.errors import FaithsumError
 try:
     native = import_module("faithsum_fast._C")
 except ModuleNotFoundError as error:
-    raise ImportError("faithsum_fast's extension is not built here: run `pip install -e .` or `make install`") from error
+    raise ImportError(
+        "faithsum_fast's extension is not built here: run `pip install -e .` or `make install`"
+    ) from error
 
 TWIN, TRITON = "twin", "triton"
 CPU_KERNELS: dict[str, Any] = {kernels.name: kernels for kernels in native.supported_kernels()}  # best first

@@ -19,7 +19,9 @@ def as_text(result: Summary, with_heading: bool) -> str:
     if result.quotes or result.key_sentences:
         lines += ["", "Key sentences:"]
         lines += [_source(result, index) for index in result.key_sentences or ()]
-        lines += [f"  [not in the document] {quote['text']}" for quote in result.quotes or () if quote["source"] is None]
+        lines += [
+            f"  [not in the document] {quote['text']}" for quote in result.quotes or () if quote["source"] is None
+        ]
     if result.warnings:
         lines += ["", *(f"Note: {warning}" for warning in result.warnings)]
     return printable("\n".join(lines))

@@ -60,10 +60,11 @@ def _attend(
         span_position = tl.load(spans + 3 * span + 2)
         for start in range(tl.maximum(0, first_visible - span_position), length, BLOCK_KEYS):
             index = start + tl.arange(0, BLOCK_KEYS)
-            at = span_at + index[:, None] * DIM + dims
+            block_at = span_at + tl.cast(start, tl.int64) * DIM
+            tile = tl.arange(0, BLOCK_KEYS)[:, None] * DIM + dims
             loaded = (index[:, None] < length) & (dims < DIM)
-            k = tl.load(keys + at, loaded, 0.0)
-            v = tl.load(values + at, loaded, 0.0)
+            k = tl.load(keys + block_at + tile, loaded, 0.0)
+            v = tl.load(values + block_at + tile, loaded, 0.0)
             score = _dot(q, tl.trans(k), tl.zeros([BLOCK_ROWS, BLOCK_KEYS], tl.float32), IN_FP32) * scale
             if CAPPED:
                 score = softcap * (2 * tl.sigmoid(2 * score / softcap) - 1)
@@ -122,7 +123,8 @@ def _merge(
         tl.store(out + (row * HEADS + heads[:, None]) * DIM + dims, merged, inside)
     elif partial_mass is not None:
         head_set = tl.load(row_table + 3 * row + 2)
-        weight = tl.load(head_weights + head_set * HEADS + heads, real & (head_set >= 0), 0.0)
+        weight_at = head_set * HEADS + heads  # negative for a row that pools nothing
+        weight = tl.load(head_weights + weight_at, real & (weight_at >= 0), 0.0)
         columns = (tl.program_id(1) - 1) * SENTENCES + tl.arange(0, SENTENCES)
         pooled = tl.zeros([BLOCK_HEADS, SENTENCES], tl.float32)
         for link in range(first_link, end_link):
@@ -153,12 +155,16 @@ def attention(
     partial_mass = None if head_weights is None else partial_out.new_empty((len(entries), heads, SENTENCES.value))
     partials = partial_out, partial_lse, partial_mass
     group, block_dim, exact = heads // kv_heads, max(16, triton.next_power_of_2(dim)), query.dtype == torch.float32
+    block_rows = max(16, triton.next_power_of_2(most_entries * group))
+    # Sized so that nothing spills. Without `maxnreg`, ptxas would spill to reach an occupancy of its own choosing.
+    crowded = block_rows > 16 and (exact or partial_mass is not None)
+    block_keys = (32 if exact or dim > 128 else 64) // (2 if crowded else 1)
     launch.run(
         _attend, (len(pieces), kv_heads),
         query, keys, values, pieces, spans, entries, sentences, *partials, capacity, window, scale, softcap,
         HEADS=heads, GROUP=group, DIM=dim, CAPPED=softcap != 0, IN_FP32=exact or launch.INTERPRETED,
-        BLOCK_ROWS=max(16, triton.next_power_of_2(most_entries * group)),
-        BLOCK_KEYS=32 if exact or dim > 128 else 64, BLOCK_DIM=block_dim, num_warps=8 if exact else 4, num_stages=2,
+        BLOCK_ROWS=block_rows, BLOCK_KEYS=block_keys, BLOCK_DIM=block_dim,
+        num_warps=8 if exact or crowded else 4, num_stages=2, maxnreg=255,
     )  # fmt: skip
     mass_width = 0 if mass is None or head_weights is None else mass.shape[1]
     launch.run(

@@ -35,9 +35,10 @@ def _contrast_and_pick(logits, pairs, rules, marks, picked, scores, size, BLOCK:
     log_cutoff = tl.load(rules + 5 * row + 4)
 
     # A row that needs no normaliser gets an empty range, and so is read once.
+    negative_size = tl.where(second >= 0, size, 0)
     has_cutoff = log_cutoff > float("-inf")
     most, log_total = _normaliser(positive, tl.where(normalise | has_cutoff, size, 0), BLOCK)
-    negative_most, negative_log_total = _normaliser(negative, tl.where(normalise & (second >= 0), size, 0), BLOCK)
+    negative_most, negative_log_total = _normaliser(negative, tl.where(normalise, negative_size, 0), BLOCK)
     cutoff = most + log_cutoff
 
     best = tl.full([BLOCK], float("-inf"), tl.float32)
@@ -46,7 +47,7 @@ def _contrast_and_pick(logits, pairs, rules, marks, picked, scores, size, BLOCK:
         tokens = start + tl.arange(0, BLOCK)
         inside = tokens < size
         x = tl.load(positive + tokens, inside, 0.0).to(tl.float32)
-        y = tl.load(negative + tokens, inside & (second >= 0), 0.0).to(tl.float32)
+        y = tl.load(negative + tokens, tokens < negative_size, 0.0).to(tl.float32)
         score = positive_weight * tl.where(normalise, x - most - log_total, x)
         y = tl.where(normalise, y - negative_most - negative_log_total, y)
         score = tl.where(second >= 0, score - negative_weight * y, score)
