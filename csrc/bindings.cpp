@@ -56,6 +56,7 @@ NB_MODULE(_C, module) {
     for (const Kernels* const* set = supported_kernels(); *set; ++set) found.append(nb::cast(**set, nb::rv_policy::copy));
     return found;
   });
+  module.attr("has_amx") = has_amx();
 #ifdef FAITHSUM_WITH_CUDA
   module.attr("cuda_build") = faithsum::cuda::build_info();
 #else

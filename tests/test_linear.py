@@ -8,11 +8,12 @@ from tests.support import assert_close
 ROWS = [*range(1, 15), 25, 264, 265, 601]
 
 
-@pytest.fixture(params=[name for name in CPU_KERNELS if name != "avx512_bf16"])
-def kernels(request):
+@pytest.fixture(params=CPU_KERNELS)
+def kernels(request, monkeypatch):
+    monkeypatch.setattr(linear.native, "has_amx", False)
     torch.manual_seed(0)
     with use_backend(request.param):
-        yield
+        yield request.param
 
 
 def layers_of(dtype, inputs):
@@ -40,8 +41,8 @@ def test_onednn_route(monkeypatch):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_a_row_does_not_depend_on_its_batch_or_the_threads(kernels, threads):
-    product, x = linear.Linear((torch.randn(70, 333), None)), torch.randn(300, 333)
+def test_a_row_does_not_depend_on_its_batch_or_the_threads(kernels, dtype, threads):
+    product, x = linear.Linear((torch.randn(70, 333).to(dtype), None)), torch.randn(300, 333).to(dtype)
     alone, before = torch.cat([product(row[None]) for row in x]), torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
@@ -53,6 +54,8 @@ def test_a_row_does_not_depend_on_its_batch_or_the_threads(kernels, threads):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_conversions_are_torchs_for_every_value(kernels, dtype):
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)[:, None]
+    if kernels == "avx512_bf16" and dtype == torch.bfloat16:  # its instruction takes subnormal numbers for zero
+        every = every[~(every.abs() < 4 * torch.finfo(dtype).tiny)][:, None]
     for factor in (1.0, 1.5, 0.3):
         x = torch.tensor([[factor]], dtype=dtype)
         expected = (every.float() * x.float()).to(dtype).T

@@ -2,45 +2,12 @@
 // Keys and values are read once, a block at a time, for all the piece's queries.
 #pragma once
 
-#include "simd.h"
+#include "words.h"
 
 namespace faithsum::cpu::FAITHSUM_ISA {
 
 constexpr int kBlockKeys = 64;
 constexpr float kNoScore = -1e30f;  // a running maximum before any key; finite, so differences stay defined
-
-// Queries meet keys as 32-bit words: one fp32 value each, or two bf16 values where one instruction
-// multiplies such pairs.
-template <class T> struct Words {
-  static constexpr int kPerWord = 1;
-  static FAITHSUM_INLINE Vec vector(const T* from) { return load(from); }
-  static int64_t count(int64_t dim) { return round_up(dim, kLanes); }
-  static FAITHSUM_INLINE void fill(float* to, const T* from, int64_t dim) {
-    for (int64_t i = 0; i < dim; i += kLanes) store(to + i, load(from + i, dim - i));
-  }
-  static FAITHSUM_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) { return sum + a * b; }
-};
-
-template <class T> struct KeyWords : Words<T> {};
-
-#if defined(__AVX512BF16__) || defined(FAITHSUM_EMULATE_BF16)
-template <> struct KeyWords<BF16> {
-  static constexpr int kPerWord = 2;
-  static FAITHSUM_INLINE Vec vector(const BF16* from) { return read<Vec>(from); }
-  static int64_t count(int64_t dim) { return round_up(dim, 2 * kLanes) / 2; }
-  static FAITHSUM_INLINE void fill(float* to, const BF16* from, int64_t dim) {
-    for (int64_t i = 0; i < dim; i += 2 * kLanes)
-      write(to + i / 2, _mm512_maskz_loadu_epi16(dim - i >= 32 ? ~0u : (1u << (dim - i)) - 1, from + i));
-  }
-  static FAITHSUM_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
-#ifdef FAITHSUM_EMULATE_BF16
-    return sum + (Vec)((Bits)a & 0xffff0000) * (Vec)((Bits)b & 0xffff0000) + (Vec)((Bits)a << 16) * (Vec)((Bits)b << 16);
-#else
-    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
-#endif
-  }
-};
-#endif
 
 // What the pieces leave for the merge, each normalised within its piece.
 struct Partials {
@@ -64,7 +31,7 @@ template <class T> class PieceAttention {
  public:
   // Scratch for pieces of up to most_rows (query, head) pairs.
   PieceAttention(const AttentionArgs& args, const Partials& partials, int64_t most_rows, Arena& arena)
-      : a(args), partials(partials), group(args.heads / args.kv_heads), words(KeyWords<T>::count(args.dim)),
+      : a(args), partials(partials), group(args.heads / args.kv_heads), words(DotWords<T>::count(args.dim)),
         dim(Words<T>::count(args.dim)) {
     const int64_t padded = round_up(most_rows, kPanelRows);
     keys = arena.take(kBlockKeys * words), values = arena.take(kBlockKeys * dim);
@@ -76,7 +43,7 @@ template <class T> class PieceAttention {
   void run(const Piece& to_run, int64_t head) {
     piece = to_run, kv_head = head, rows = piece.entries * group, passed_sentences = 0;
     if (!a.head_weights) piece.sentences = 0;
-    wide = rows > kLanes * 3 / 4 || a.dim != words * KeyWords<T>::kPerWord;
+    wide = rows > kLanes * 3 / 4 || a.dim != words * DotWords<T>::kPerWord;
     begin();
     int64_t first = INT32_MAX, last = 0;
     for (int64_t row = 0; row < rows; ++row)
@@ -137,7 +104,7 @@ template <class T> class PieceAttention {
       const int64_t source = lesser(row, rows - 1);  // padding repeats the last row
       const Entry entry = a.entries[piece.first_entry + source / group];
       const int64_t head = kv_head * group + source % group;
-      KeyWords<T>::fill(keys, static_cast<const T*>(a.query) + (entry.row * a.heads + head) * a.dim, a.dim);
+      DotWords<T>::fill(keys, static_cast<const T*>(a.query) + (entry.row * a.heads + head) * a.dim, a.dim);
       float* query = queries + row_start(row, words);
       for (int64_t i = 0, stride = step(); i < words; ++i) query[i * stride] = keys[i];
       positions[row] = entry.position;
@@ -171,7 +138,7 @@ template <class T> class PieceAttention {
 
   void widen_block() {
     for (int64_t k = 0, count = block_keys, width = a.dim; k < count; ++k) {
-      KeyWords<T>::fill(keys + k * words, cached_keys + k * width, width);
+      DotWords<T>::fill(keys + k * words, cached_keys + k * width, width);
       Words<T>::fill(values + k * dim, cached_values + k * width, width);
     }
     // Scores are computed for whole tiles of keys; those past the end are not used.
@@ -216,11 +183,11 @@ template <class T> class PieceAttention {
         Vec dots[Rows][kKeys] = {};
         for (int64_t i = 0, size = words; i < size; i += kLanes)
           FAITHSUM_UNROLL for (int j = 0; j < kKeys; ++j) {
-            const T* from = key[j] + i * KeyWords<T>::kPerWord;
+            const T* from = key[j] + i * DotWords<T>::kPerWord;
             __builtin_prefetch(from + ahead, 0, 2);
-            const Vec part = KeyWords<T>::vector(from);
+            const Vec part = DotWords<T>::vector(from);
             FAITHSUM_UNROLL for (int r = 0; r < Rows; ++r)
-              dots[r][j] = KeyWords<T>::multiply_add(dots[r][j], part, load(query + r * size + i));
+              dots[r][j] = DotWords<T>::multiply_add(dots[r][j], part, load(query + r * size + i));
           }
         FAITHSUM_UNROLL for (int r = 0; r < Rows; ++r) runs[r][run] = sum_each<kKeys>(dots[r]);
       }
@@ -300,7 +267,7 @@ template <class T> class PieceAttention {
     for (int32_t k = 0; k < count; k += kTile) {
       prefetch_lines(8);
       Vec dots[kTile][Vectors] = {};
-      multiply_panel<KeyWords<T>>(dots, keys + k * words, words, 1, query, words);
+      multiply_panel<DotWords<T>>(dots, keys + k * words, words, 1, query, words);
       float* const out = weights + k * kPanelRows;
       FAITHSUM_UNROLL for (int t = 0; t < kTile; ++t)
         FAITHSUM_UNROLL for (int v = 0; v < Vectors; ++v) store(out + t * kPanelRows + v * kLanes, dots[t][v]);

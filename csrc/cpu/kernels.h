@@ -16,7 +16,7 @@ struct Launch {
 
 struct PackArgs {
   const void* weight;  // [outputs, inputs]
-  void* packed;        // [ceil(outputs / panel_width), inputs, panel_width]
+  void* packed;        // room for [ceil(outputs / panel_width), inputs rounded up to even, panel_width]
   int64_t outputs, inputs;
 };
 
@@ -130,6 +130,9 @@ struct Kernels {
 
 // The sets that this processor can run, best first, ending in null.
 const Kernels* const* supported_kernels();
+
+// Whether the processor has AMX's bf16 tiles, which oneDNN uses and these kernels do not.
+bool has_amx();
 
 // Aligned memory owned by the calling thread, valid until it next calls this. Kernels call it before
 // they start their threads, so that a failed allocation is an exception and not an abort.

@@ -1,20 +1,24 @@
-// x W^T + b on weights packed once into panels of kPanel output columns. Products are fp32 whatever the
+// x W^T + b on weights packed once into panels of kPanel output columns. Sums are fp32 whatever the
 // dtype, and each output is summed in input order, so a row's result does not depend on its batch.
 #pragma once
 
-#include "simd.h"
+#include "words.h"
 
 namespace faithsum::cpu::FAITHSUM_ISA {
 
 constexpr int kPanel = 2 * kLanes;
 constexpr int kTileRows = kLanes == 16 ? 12 : 6;  // fills the vector registers
-constexpr int kDepth = 160;                       // inputs per block: a widened weight block stays in L1
+constexpr int kDepth = 160;                       // words per block: a widened weight block stays in L1
 constexpr int kBlockRows = 264;                   // rows that share one widening of the weights
 constexpr int kGroupPanels = 8;                   // panels that share a block of x while it is in L2
 
-// bf16 columns i and kLanes + i share a 32-bit word, so a shift and a mask widen them.
+// A panel is [words, kPanel] of these: a weight, or the bits of two that are multiplied as a pair.
+template <class T> using Packed = std::conditional_t<DotWords<T>::kPerWord == 1, T, float>;
+template <class T> FAITHSUM_INLINE int64_t input_words(int64_t inputs) { return ceil_div(inputs, DotWords<T>::kPerWord); }
+
+// Unpaired bf16 columns i and kLanes + i share a 32-bit word, so a shift and a mask widen them.
 template <class T> constexpr int packed_column(int column) {
-  return std::is_same_v<T, BF16> ? column % kLanes * 2 + column / kLanes : column;
+  return std::is_same_v<Packed<T>, BF16> ? column % kLanes * 2 + column / kLanes : column;
 }
 
 template <class T> FAITHSUM_INLINE void load_panel(const T* from, Vec& left, Vec& right) {
@@ -27,14 +31,17 @@ template <class T> FAITHSUM_INLINE void load_panel(const T* from, Vec& left, Vec
 }
 
 template <class T> void pack(const PackArgs& a, int threads) {
+  constexpr int kPer = DotWords<T>::kPerWord;
+  const int64_t padded = round_up(a.inputs, kPer);
 #pragma omp parallel for num_threads(threads)
   for (int64_t first = 0; first < a.outputs; first += kPanel) {
     const T* from = static_cast<const T*>(a.weight) + first * a.inputs;
-    T* to = static_cast<T*>(a.packed) + first * a.inputs;
+    T* to = static_cast<T*>(a.packed) + first * padded;
     for (int64_t block = 0; block < a.inputs; block += kDepth)
       for (int column = 0; column < kPanel; ++column)
-        for (int64_t k = block; k < lesser(block + kDepth, a.inputs); ++k)
-          to[k * kPanel + packed_column<T>(column)] = first + column < a.outputs ? from[column * a.inputs + k] : T{};
+        for (int64_t k = block; k < lesser(block + kDepth, padded); ++k)
+          to[(k / kPer * kPanel + packed_column<T>(column)) * kPer + k % kPer] =
+              first + column < a.outputs && k < a.inputs ? from[column * a.inputs + k] : T{};
   }
 }
 
@@ -49,20 +56,21 @@ template <class T> FAITHSUM_INLINE void write_output(const LinearArgs& a, int64_
 // A few rows are bound by memory: read the weights once, from several panels at a time to keep more loads
 // in flight. x is [blocks, Rows, kDepth].
 template <class T, int Rows, int Panels> void stream_panels(const LinearArgs& a, const float* x, int64_t panel) {
-  const int64_t panel_size = a.inputs * kPanel;
-  const T* weight = static_cast<const T*>(a.packed) + panel * panel_size;
+  const int64_t words = input_words<T>(a.inputs), panel_size = words * kPanel;
+  const Packed<T>* weight = static_cast<const Packed<T>*>(a.packed) + panel * panel_size;
   Vec sums[Rows][2 * Panels] = {};
-  for (int64_t block = 0; block < a.inputs; block += kDepth, x += Rows * kDepth) {
-    const int64_t depth = lesser<int64_t>(kDepth, a.inputs - block);
+  for (int64_t block = 0; block < words; block += kDepth, x += Rows * kDepth) {
+    const int64_t depth = lesser<int64_t>(kDepth, words - block);
     for (int64_t k = 0; k < depth; ++k, weight += kPanel) {
       FAITHSUM_UNROLL for (int p = 0; p < Panels; ++p) {
         const char* ahead = reinterpret_cast<const char*>(weight + p * panel_size) + 2048;
-        FAITHSUM_UNROLL for (size_t line = 0; line < kPanel * sizeof(T); line += 64) __builtin_prefetch(ahead + line, 0, 2);
+        FAITHSUM_UNROLL for (size_t line = 0; line < kPanel * sizeof *weight; line += 64) __builtin_prefetch(ahead + line, 0, 2);
         Vec left, right;
         load_panel(weight + p * panel_size, left, right);
         FAITHSUM_UNROLL for (int r = 0; r < Rows; ++r) {
           const Vec input = splat(x[r * kDepth + k]);
-          sums[r][2 * p] += input * left, sums[r][2 * p + 1] += input * right;
+          sums[r][2 * p] = DotWords<T>::multiply_add(sums[r][2 * p], left, input);
+          sums[r][2 * p + 1] = DotWords<T>::multiply_add(sums[r][2 * p + 1], right, input);
         }
       }
     }
@@ -97,7 +105,8 @@ struct Tile {
 };
 
 // With Widen, the tile reads packed weights and leaves them widened for the tiles after it.
-template <class T, int Rows, bool Widen> __attribute__((noinline)) void multiply_tile(const Tile& tile, const T* weight) {
+template <class Product, int Rows, bool Widen, class Weight>
+__attribute__((noinline)) void multiply_tile(const Tile& tile, const Weight* weight) {
   Vec sums[Rows][2];
   FAITHSUM_UNROLL for (int r = 0; r < Rows; ++r)
     FAITHSUM_UNROLL for (int v = 0; v < 2; ++v)
@@ -118,7 +127,8 @@ template <class T, int Rows, bool Widen> __attribute__((noinline)) void multiply
     }
     FAITHSUM_UNROLL for (int r = 0; r < Rows; ++r) {
       const Vec input = splat(x[r * kDepth]);
-      sums[r][0] += input * left, sums[r][1] += input * right;
+      sums[r][0] = Product::multiply_add(sums[r][0], left, input);
+      sums[r][1] = Product::multiply_add(sums[r][1], right, input);
     }
   }
   float* const out = tile.sums;
@@ -132,14 +142,16 @@ constexpr int64_t kLinearScratch = (kDepth + kGroupPanels * kBlockRows) * kPanel
 template <class T>
 void multiply_block(const LinearArgs& a, const float* x, int64_t row, int64_t rows, int64_t panel, int64_t panels,
                     float* scratch) {
-  const T* weights = static_cast<const T*>(a.packed) + panel * a.inputs * kPanel;
+  using Product = DotWords<std::conditional_t<DotWords<T>::kPerWord == 1, float, T>>;  // widened dtypes share code
+  const int64_t words = input_words<T>(a.inputs);
+  const Packed<T>* weights = static_cast<const Packed<T>*>(a.packed) + panel * words * kPanel;
   float* sums = scratch + kDepth * kPanel;
-  const int64_t ahead_step = ceil_div(kPanel * sizeof(T), ceil_div(rows, kTileRows));
-  for (int64_t block = 0; block < a.inputs; block += kDepth) {
-    const int64_t depth = lesser<int64_t>(kDepth, a.inputs - block);
+  const int64_t ahead_step = ceil_div(kPanel * sizeof *weights, ceil_div(rows, kTileRows));
+  for (int64_t block = 0; block < words; block += kDepth) {
+    const int64_t depth = lesser<int64_t>(kDepth, words - block);
     for (int64_t p = 0; p < panels; ++p) {
-      const T* weight = weights + (p * a.inputs + block) * kPanel;
-      const T* next = p + 1 < panels ? weight + a.inputs * kPanel : weights + (block + depth) * kPanel;
+      const Packed<T>* weight = weights + (p * words + block) * kPanel;
+      const Packed<T>* next = p + 1 < panels ? weight + words * kPanel : weights + (block + depth) * kPanel;
       for (int64_t r = 0; r < rows; r += kTileRows) {
         const Tile tile = {x + block * a.rows + (row + r) * kDepth,
                            scratch,
@@ -148,8 +160,8 @@ void multiply_block(const LinearArgs& a, const float* x, int64_t row, int64_t ro
                            block == 0,
                            reinterpret_cast<const char*>(next) + r / kTileRows * kDepth * ahead_step,
                            ahead_step};
-        if (r == 0 && rows >= kTileRows) multiply_tile<T, kTileRows, true>(tile, weight);
-        else with_constant<kTileRows>(rows - r, [&](auto n) { multiply_tile<float, n, false>(tile, scratch); });
+        if (r == 0 && rows >= kTileRows) multiply_tile<Product, kTileRows, true>(tile, weight);
+        else with_constant<kTileRows>(rows - r, [&](auto n) { multiply_tile<Product, n, false>(tile, scratch); });
       }
     }
   }
@@ -159,7 +171,9 @@ void multiply_block(const LinearArgs& a, const float* x, int64_t row, int64_t ro
 }
 
 template <class T> void linear(const LinearArgs& a, int threads) {
-  const int64_t x_size = round_up(a.inputs, kDepth) * a.rows, panels = ceil_div(a.outputs, kPanel);
+  constexpr int kPer = DotWords<T>::kPerWord;
+  const int64_t words = input_words<T>(a.inputs), x_size = round_up(words, kDepth) * a.rows;
+  const int64_t panels = ceil_div(a.outputs, kPanel);
   float* const x = workspace(x_size + threads * kLinearScratch);
   // Whole tiles are dealt evenly, so every block of rows starts with a full one.
   const int64_t tiles = ceil_div(a.rows, kTileRows), row_blocks = ceil_div(a.rows, kBlockRows);
@@ -167,11 +181,10 @@ template <class T> void linear(const LinearArgs& a, int threads) {
 #pragma omp parallel num_threads(threads)
   {
 #pragma omp for collapse(2)
-    for (int64_t block = 0; block < a.inputs; block += kDepth)
+    for (int64_t block = 0; block < words; block += kDepth)
       for (int64_t row = 0; row < a.rows; ++row)
-        for (int64_t k = block; k < lesser(block + kDepth, a.inputs); k += kLanes)
-          store(x + block * a.rows + row * kDepth + k - block,
-                load(static_cast<const T*>(a.x) + row * a.inputs + k, a.inputs - k));
+        DotWords<T>::fill(x + block * a.rows + row * kDepth, static_cast<const T*>(a.x) + row * a.inputs + block * kPer,
+                          lesser<int64_t>(kDepth * kPer, a.inputs - block * kPer));
 
     if (a.rows <= kTileRows) {
       with_constant<kTileRows>(a.rows, [&](auto n) { multiply_few_rows<T, n>(a, x); });

@@ -1,6 +1,9 @@
 // Chooses among the instruction sets at run time, and owns the kernels' working memory.
 #include <memory>
 #include <vector>
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 #include "kernels.h"
 
@@ -34,6 +37,15 @@ static std::vector<const Kernels*> detect() {
 const Kernels* const* supported_kernels() {
   static const std::vector<const Kernels*> found = detect();
   return found.data();
+}
+
+bool has_amx() {
+#ifdef __x86_64__
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && edx >> 22 & 1;
+#else
+  return false;
+#endif
 }
 
 float* workspace(size_t floats) {

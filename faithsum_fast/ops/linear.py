@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from faithsum_fast.ops.backend import CPU_KERNELS, backend_for, float_dtype, require, run_native
+from faithsum_fast.ops.backend import CPU_KERNELS, backend_for, float_dtype, native, require, run_native
 
 
 def product_route(device: torch.device, dtype: torch.dtype) -> str:
@@ -15,8 +15,7 @@ def product_route(device: torch.device, dtype: torch.dtype) -> str:
     backend = backend_for(device)
     if backend not in CPU_KERNELS:
         return "torch"
-    # oneDNN uses the processor's bf16 matrix instructions, AMX included; our kernel multiplies in fp32.
-    return "oneDNN" if backend == "avx512_bf16" and dtype == torch.bfloat16 else backend
+    return "oneDNN" if native.has_amx and backend == "avx512_bf16" and dtype == torch.bfloat16 else backend
 
 
 class Linear:
@@ -50,7 +49,7 @@ class Linear:
             self._multiply = partial(_onednn_product, packed=packed, bias=bias, widths=self.widths)
         else:
             panel = CPU_KERNELS[self.route].panel_width
-            packed = weight.new_empty(-(-outputs // panel), self.inputs, panel)
+            packed = weight.new_empty(-(-outputs // panel), self.inputs + self.inputs % 2, panel)
             run_native(self.route, "pack", self.dtype, weight, packed, outputs, self.inputs)
             self._multiply = partial(
                 _native_product,

@@ -1,0 +1,41 @@
+// The operands of a product, as 32-bit words.
+#pragma once
+
+#include "simd.h"
+
+namespace faithsum::cpu::FAITHSUM_ISA {
+
+// One fp32 value a word.
+template <class T> struct Words {
+  static constexpr int kPerWord = 1;
+  static FAITHSUM_INLINE Vec vector(const T* from) { return load(from); }
+  static int64_t count(int64_t dim) { return round_up(dim, kLanes); }
+  static FAITHSUM_INLINE void fill(float* to, const T* from, int64_t dim) {
+    for (int64_t i = 0; i < dim; i += kLanes) store(to + i, load(from + i, dim - i));
+  }
+  static FAITHSUM_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) { return sum + a * b; }
+};
+
+// The same, or two bf16 values a word where one instruction multiplies such pairs.
+template <class T> struct DotWords : Words<T> {};
+
+#if defined(__AVX512BF16__) || defined(FAITHSUM_EMULATE_BF16)
+template <> struct DotWords<BF16> {
+  static constexpr int kPerWord = 2;
+  static FAITHSUM_INLINE Vec vector(const BF16* from) { return read<Vec>(from); }
+  static int64_t count(int64_t dim) { return round_up(dim, 2 * kLanes) / 2; }
+  static FAITHSUM_INLINE void fill(float* to, const BF16* from, int64_t dim) {
+    for (int64_t i = 0; i < dim; i += 2 * kLanes)
+      write(to + i / 2, _mm512_maskz_loadu_epi16(dim - i >= 32 ? ~0u : (1u << (dim - i)) - 1, from + i));
+  }
+  static FAITHSUM_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
+#ifdef FAITHSUM_EMULATE_BF16
+    return sum + (Vec)((Bits)a & 0xffff0000) * (Vec)((Bits)b & 0xffff0000) + (Vec)((Bits)a << 16) * (Vec)((Bits)b << 16);
+#else
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#endif
+  }
+};
+#endif
+
+}  // namespace faithsum::cpu::FAITHSUM_ISA
