@@ -12,7 +12,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-nanobind_add_module(_C NOMINSIZE csrc/bindings.cpp csrc/cpu/runtime.cpp)
+nanobind_add_module(_C NOMINSIZE csrc/bindings.cpp csrc/cpu/runtime.cpp csrc/cpu/copy_mixture.cpp)
 target_include_directories(_C PRIVATE csrc)
 
 # The same source is compiled once per instruction set; runtime.cpp offers those the processor has.
@@ -51,7 +51,7 @@ if(FAITHSUM_CUDA)
     set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
   endif()
   enable_language(CUDA)
-  add_library(cuda_kernels STATIC csrc/cuda/build_info.cu)
+  add_library(cuda_kernels STATIC csrc/cuda/build_info.cu csrc/cuda/copy_mixture.cu)
   target_include_directories(cuda_kernels PRIVATE csrc)
   set_target_properties(cuda_kernels PROPERTIES CUDA_RUNTIME_LIBRARY Static CUDA_STANDARD 17)
   target_compile_definitions(_C PRIVATE FAITHSUM_WITH_CUDA)

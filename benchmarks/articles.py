@@ -8,7 +8,7 @@ from pathlib import Path
 SAMPLES = Path(str(files("faithsum_fast") / "data" / "samples.jsonl"))
 
 
-def read_articles(path: Path, count: int | None = None) -> list[str]:
-    """The `document` of the first rows of a JSON Lines file."""
+def read_articles(path: Path, count: int | None = None, field: str = "document") -> list[str]:
+    """A field of the first rows of a JSON Lines file."""
     with path.open(encoding="utf-8-sig") as lines:
-        return [json.loads(line)["document"] for line in islice(filter(str.strip, lines), count)]
+        return [json.loads(line)[field] for line in islice(filter(str.strip, lines), count)]

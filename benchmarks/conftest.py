@@ -32,6 +32,11 @@ RATIOS = [
     ("context-cite", "contextcite-cached", "at least 10"),
     ("context-cite tuned", "contextcite", ""),
     ("context-cite tuned", "contextcite-cached", ""),
+    ("copy, one-hot", "copy", "at least 50"),
+    ("copy, scatter_add", "copy", "at least 1"),
+    ("CTranslate2, float32", "BART, float32", "at least 1.5"),
+    ("CTranslate2, int8", "BART, bfloat16", "at least 1.5"),
+    ("PROM, bfloat16", "BART, bfloat16", "at most 1.1"),
 ]
 _seconds: dict[str, dict[int, float]] = defaultdict(dict)  # per article, by side and round
 _notes: list[str] = []
@@ -45,6 +50,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--articles", type=int, default=32)
     parser.addoption("--new-tokens", type=int, default=64)
     parser.addoption("--rounds", type=int, default=3)
+    parser.addoption("--peer-articles", type=int, help="how many of the articles the slow references take, in all")
+    parser.addoption("--bart", default="facebook/bart-large-cnn")
+    parser.addoption("--ctranslate2-batch-size", type=int, default=8)
+    parser.addoption("--ctranslate2-workers", type=int, default=2, help="batches at once; they share the threads")
     parser.addoption("--library-batch-size", type=int, default=1, help="for context-cite; raise it on a GPU")
 
 
@@ -115,9 +124,9 @@ def notes() -> list[str]:
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
     def spread(values: list[float]) -> str:
-        return f"{statistics.median(values):.3f} ({min(values):.3f} to {max(values):.3f}, {len(values)} rounds)"
+        return f"{statistics.median(values):.4g} ({min(values):.4g} to {max(values):.4g}, {len(values)} rounds)"
 
-    terminalreporter.section("seconds per article, and ratios: median (range)")
+    terminalreporter.section("seconds per article or call, and ratios: median (range)")
     for side, rounds in _seconds.items():
         terminalreporter.write_line(f"{side}: {spread(list(rounds.values()))}")
     for slower, faster, goal in RATIOS:

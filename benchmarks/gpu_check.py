@@ -24,13 +24,14 @@ def stages(target: Path, rehearse: bool, wheels: list[str]) -> list[tuple[str, i
     # On a GPU nearly all of a test's time is compilation, so the slowest files get a stage each.
     chosen = "triton and bfloat16" if rehearse else "triton"
     return [
-        ("build", 80, [*install, str(ROOT), *wheels]),
+        ("build", 70, [*install, str(ROOT), *wheels]),
         ("info", 15, ["-m", "faithsum_fast", "info"]),
         ("attention kernels", 85, [*test, chosen, "tests/test_attention.py"]),
         ("other kernels", 55, [*test, chosen, "tests/test_layer_steps.py", "tests/test_vocabulary.py"]),
+        ("copy operator", 20, [*test, "twin" if rehearse else "not opcheck", "tests/test_copy.py"]),
         ("tokens", 50, [*test, "triton and attribution" if rehearse else "triton", "tests/test_backends.py"]),
         ("kernel times", 55, [*timing, "kernels"]),
-        ("pipeline times", 130, [*timing, "pipeline"]),
+        ("pipeline times", 120, [*timing, "pipeline"]),
     ]
 
 

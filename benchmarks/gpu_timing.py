@@ -5,12 +5,13 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 
 from benchmarks.articles import SAMPLES, read_articles
-from benchmarks.kernel_cases import kernel_cases
+from benchmarks.kernel_cases import copy_cases, kernel_cases
 from benchmarks.reference import Reference
 from benchmarks.synthetic import LLAMA_8B, TINY, random_model, small_tokenizer
 from benchmarks.tuned_reference import TunedReference
@@ -41,7 +42,8 @@ def time_kernels(device: torch.device, tiny: bool) -> None:
     copy()
     bandwidth = 2 * block.nbytes / seconds(copy, 5)
     print(f"{documents} documents of {keys} keys; a copy reads and writes {bandwidth / 1e9:.0f} GB/s")
-    for case in kernel_cases(shape, torch.bfloat16, device, documents, keys):
+    copies = copy_cases(device, *((16, 600) if tiny else (1024, 50265)))
+    for case in chain(kernel_cases(shape, torch.bfloat16, device, documents, keys), copies):
         case.kernel()
         case.twin()
         rounds = [(seconds(case.kernel, 20), seconds(case.twin)) for _ in range(ROUNDS)]

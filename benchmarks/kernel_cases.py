@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from faithsum_fast.ops import attention, layer_steps, vocabulary
+from faithsum_fast.ops import attention, copy, layer_steps, vocabulary
 from faithsum_fast.ops.attention_plan import AttentionPlan, Pooling, Reader, Span
 
 
@@ -51,6 +51,12 @@ def kernel_cases(
             args += (0, torch.zeros(plan.rows, plan.mass_width, device=device))
             yield case(f"decode attention, {kind}", attention.decode_attention, attention.attention_twin, size, *args)
 
+    beams = [[Reader.seeing_all(4, [Span(index * (keys + 16), keys, 0)], pooling)] for index in range(documents)]
+    plan = AttentionPlan(beams, heads, kv_heads, device)
+    outputs = (torch.zeros(plan.rows, width, device=device) for width in (plan.mass_width, keys))
+    args, size = (random(plan.rows, heads, dim), *caches, plan, softmax, 0, *outputs), 2 * caches[0].nbytes
+    yield case("cross-attention with key weights", attention.decode_attention, attention.attention_twin, size, *args)
+
     logits, pairs = random(rows, shape["vocab_size"]), [(row, row + 1) for row in range(0, rows, 2)]
     rules = torch.tensor([vocabulary.PickRule(1.5, 0.5, 1.2)] * documents, device=device)
     marks = (torch.rand(documents, shape["vocab_size"], device=device) < 0.01).to(torch.uint8)
@@ -78,6 +84,9 @@ def kernel_cases(
             random(hidden),
             1e-5,
         )
+    for name, update in (("layer norm", None), ("add and layer norm", random(rows, hidden))):
+        args = residual, update, random(hidden), random(hidden), 1e-5
+        yield case(name, layer_steps.add_layer_norm, layer_steps.add_layer_norm_twin, residual.nbytes, *args)
     yield case(
         "gated activation", layer_steps.gated_silu, layer_steps.gated_silu_twin, 2 * gate.nbytes, gate, gate.clone()
     )
@@ -89,3 +98,21 @@ def kernel_cases(
         ("rotary with head norms", layer_steps.HeadNorms(random(dim), random(dim), 1e-6)),
     ):
         yield case(name, *rotary, *projected, angles.cos(), angles.sin(), slots, *caches, norms)
+
+
+def copy_cases(device: torch.device, positions: int = 1024, size: int = 50265, beams: int = 4) -> Iterator[Case]:
+    """One decoding step of PROM for one document, against the one-hot twin and against `scatter_add`."""
+    ids = (torch.rand(1, positions, device=device) ** 4 * (size - 1)).long()  # low ids repeat, as common words do
+    logits, gate = torch.randn(1, beams, size, device=device), torch.rand(1, beams, device=device)
+    weights, indicator = torch.randn(3, device=device), torch.rand(1, positions, device=device)
+    attended = torch.randn(1, beams, positions, device=device).softmax(-1)
+    args = logits, attended, gate, copy.Sources.of(ids, torch.ones_like(ids), size), indicator, weights
+
+    def scatter_add() -> torch.Tensor:
+        copied = torch.sigmoid(weights[0] * attended + weights[1] * indicator[:, None] + weights[2])
+        spread = ids[:, None].expand_as(copied)
+        return (gate[..., None] * logits).scatter_add_(2, spread, (1 - gate[..., None]) * copied)
+
+    ours = partial(copy.copy_mixture, *args)
+    yield Case("copy mixture against one-hot", ours, partial(copy.copy_mixture_twin, *args), logits.nbytes)
+    yield Case("copy mixture against scatter_add", ours, scatter_add, logits.nbytes)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
 from benchmarks.articles import SAMPLES, read_articles
 
@@ -43,6 +43,17 @@ TINY = {
     "max_position_embeddings": 2048,
     "initializer_range": 0.2,
 }
+TINY_BART = {
+    "vocab_size": 600,
+    "d_model": 32,
+    "encoder_layers": 2,
+    "decoder_layers": 2,
+    "encoder_ffn_dim": 40,
+    "decoder_ffn_dim": 48,
+    "encoder_attention_heads": 4,
+    "decoder_attention_heads": 2,
+    "init_std": 0.3,
+}
 
 
 def small_tokenizer(size: int = 600) -> Any:
@@ -63,7 +74,8 @@ def random_model(family: str, shape: dict[str, Any], dtype: torch.dtype = torch.
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, **{"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": END_TOKEN} | shape)
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
+        kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        model = kind.from_config(config, dtype=dtype).eval().requires_grad_(False)
     for vector in (parameter for parameter in model.parameters() if parameter.ndim == 1):
         vector += 0.2 * torch.randn_like(vector)  # norms start at 1 and biases at 0, which would hide a missed one
     return model

@@ -31,8 +31,10 @@ def test_attribution_cd(
     loaded: tuple[Any, Any],
     tuned: tuple[Any, Any],
 ) -> None:
-    """We take all articles in every round. The peers take a share with the same spread of lengths, and so all once."""
+    """We take all articles in every round. The peers take a share with the same spread of lengths."""
     rounds, by_length = pytestconfig.getoption("rounds"), sorted(articles, key=len)
+    if count := pytestconfig.getoption("peer_articles"):
+        by_length = [by_length[(2 * i + 1) * len(articles) // (2 * count)] for i in range(count)]
     # Dealt back and forth, so that no round always gets the longer article.
     share = [text for i, text in enumerate(by_length) if i % (2 * rounds) in (turn, 2 * rounds - 1 - turn)]
     if side == "attribution-cd":

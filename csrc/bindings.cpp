@@ -1,10 +1,13 @@
 // Python's view of the kernels. Tensors arrive as addresses, so the build needs no torch.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <type_traits>
 
+#include "copy_mixture.h"
 #include "cpu/kernels.h"
+#include "fragments.h"
 #ifdef FAITHSUM_WITH_CUDA
 #include "cuda/build_info.h"
 #endif
@@ -36,6 +39,14 @@ void define(nb::class_<Kernels>& kernels, const char* name, void (*Kernels::*ker
       nb::call_guard<nb::gil_scoped_release>());
 }
 
+// Defines name(dtype, where, *fields of copy::Args); `where` is a count of threads or a CUDA stream.
+template <class... Fields, class Where>
+void define_copy(nb::module_& module, const char* name, void (*run)(const faithsum::copy::Args&, faithsum::copy::DType, Where)) {
+  module.def(
+      name, [run](int dtype, Where where, Fields... fields) { run({field(fields)...}, faithsum::copy::DType(dtype), where); },
+      nb::call_guard<nb::gil_scoped_release>());
+}
+
 }  // namespace
 
 NB_MODULE(_C, module) {
@@ -45,9 +56,10 @@ NB_MODULE(_C, module) {
   define<P, P, N, N>(kernels, "pack", &Kernels::pack);
   define<P, P, P, P, N, N, N, bool>(kernels, "linear", &Kernels::linear);
   define<P, P, P, P, N, N, float>(kernels, "add_norm", &Kernels::add_norm);
+  define<P, P, P, P, P, N, N, float>(kernels, "add_layer_norm", &Kernels::add_layer_norm);
   define<P, P, P, N, N, N, P, P, P, P, P, P, P, P, N, N, N, N, N, float>(kernels, "rotate_and_store", &Kernels::rotate_and_store);
   define<P, P, P, N, N, N, N>(kernels, "gated_silu", &Kernels::gated_silu);
-  define<P, P, P, P, P, P, P, P, P, P, P, P, N, N, N, N, N, N, N, N, N, float, float>(kernels, "attention", &Kernels::attention);
+  define<P, P, P, P, P, P, P, P, P, P, P, P, P, N, N, N, N, N, N, N, N, N, N, float, float>(kernels, "attention", &Kernels::attention);
   define<P, P, P, P, P, P, N, N>(kernels, "pick", &Kernels::pick);
   define<P, P, P, N, N, bool>(kernels, "divergence", &Kernels::divergence);
 
@@ -57,7 +69,11 @@ NB_MODULE(_C, module) {
     return found;
   });
   module.attr("has_amx") = has_amx();
+  module.def("fragment_lengths", faithsum::fragment_lengths);
+  module.def("fragment_lengths_in_rest", faithsum::fragment_lengths_in_rest);
+  define_copy<P, P, P, P, P, P, P, P, P, P, P, N, N, N, N, bool>(module, "copy_on_cpu", faithsum::copy::run_on_cpu);
 #ifdef FAITHSUM_WITH_CUDA
+  define_copy<P, P, P, P, P, P, P, P, P, P, P, N, N, N, N, bool>(module, "copy_on_cuda", faithsum::copy::run_on_cuda);
   module.attr("cuda_build") = faithsum::cuda::build_info();
 #else
   module.attr("cuda_build") = nb::none();

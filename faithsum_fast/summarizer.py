@@ -1,6 +1,7 @@
 """The public class for summarising and citing."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, overload
 
@@ -9,17 +10,22 @@ import torch
 from faithsum_fast.engine.loop import Limits, Run
 from faithsum_fast.engine.memory import parse_size
 from faithsum_fast.errors import FaithsumError
-from faithsum_fast.methods.recipes import Recipes
+from faithsum_fast.methods.bart import BartRecipes, Checkpoint
+from faithsum_fast.methods.base import Recipes
+from faithsum_fast.methods.prompted import PromptedRecipes
 from faithsum_fast.methods.rows import result_for
 from faithsum_fast.methods.settings import (
+    BART_OPTIONS,
     CITE_OPTIONS,
     CITE_SOURCES,
     DEFAULT_MODEL,
+    PROMPT_OPTIONS,
     Settings,
     check_choice,
     check_count,
+    refuse_options,
 )
-from faithsum_fast.models.base import Model
+from faithsum_fast.models.base import Model, Shape
 from faithsum_fast.models.loading import load
 from faithsum_fast.models.prepare import convert, end_tokens, prepare
 from faithsum_fast.results.summary import Summary
@@ -84,16 +90,30 @@ class Summarizer:
     def _describe(self, model: Any, tokenizer: Any) -> None:
         self._name = model.config.name_or_path or type(model).__name__
         self._encoder, self._end_tokens = ChatEncoder(tokenizer, enable_thinking=False), end_tokens(model, tokenizer)
+        self._checkpoint = Checkpoint.of(model) if model.config.is_encoder_decoder else None
+
+    def _recipes(self, options: dict[str, Any], shape: Shape, citing: bool) -> tuple[Recipes, dict[str, Any]]:
+        """The recipes for this kind of model, and the settings that its results record."""
+        described = self._encoder, shape, self._end_tokens
+        if (checkpoint := self._checkpoint) is None:
+            refuse_options(options, BART_OPTIONS, "a decoder-only model")
+            settings = Settings.of(options)
+            return PromptedRecipes(settings, *described), settings.record(citing, BART_OPTIONS)
+        fixed = PROMPT_OPTIONS if citing else PROMPT_OPTIONS | {"attribution": "attention"}
+        refuse_options(options, fixed, "BART or PROM, which decode by their generation config")
+        if not citing:
+            checkpoint.refuse_unfollowed()
+        settings = Settings.of(checkpoint.defaults(options.get("max_new_tokens")) | options)
+        return BartRecipes(settings, *described, checkpoint), settings.record(citing, fixed)
 
     def _run(self, items: Any, options: dict[str, Any], citing: bool) -> Summary | Iterator[Summary]:
-        settings, batch_size, memory = parse_options(options, citing)
+        options, batch_size, memory = parse_options(options, citing)
         single = isinstance(items, str | Mapping)
         if not single and (isinstance(items, bytes) or not isinstance(items, Iterable)):
             raise FaithsumError(f"expected a text, a row or an iterable of them, not {type(items).__name__}")
         model = self._source if isinstance(self._source, Model) else prepare(self._source)
-        recipes = Recipes(settings, self._encoder, model.shape, self._end_tokens)
-        record = {"model": self._name, "dtype": str(model.dtype).removeprefix("torch.")}
-        record |= settings.record(CITE_OPTIONS if citing else None)
+        recipes, settings = self._recipes(options, model.shape, citing)
+        record = {"model": self._name, "dtype": str(model.dtype).removeprefix("torch."), **settings}
         fill = recipes.cite if citing else recipes.summarize
         work = (result_for(item, index, record, fill) for index, item in enumerate([items] if single else items))
         results = iter(Run(model, work, Limits.of(model, batch_size, memory)))
@@ -105,13 +125,16 @@ class Summarizer:
         return result
 
 
-def parse_options(options: Mapping[str, Any], citing: bool) -> tuple[Settings, int | None, int | None]:
-    """Checks the keywords of `summarize` or `cite`. Returns the settings, the batch size and the memory in bytes."""
+def parse_options(options: Mapping[str, Any], citing: bool) -> tuple[dict[str, Any], int | None, int | None]:
+    """Checks the keywords of `summarize` or `cite`. Returns the settings given, the batch size and the memory."""
     rest = dict(options)
     batch_size, memory = rest.pop("batch_size", None), rest.pop("memory", None)
     if batch_size is not None:
         check_count("batch_size", batch_size, 1)
-    settings = Settings.of(rest, CITE_OPTIONS if citing else None)
+    given = {name: value for name, value in rest.items() if value is not None}
+    # The default limit depends on the model, so a minimum is checked against it later.
+    limit = {} if citing or "max_new_tokens" in given else {"max_new_tokens": sys.maxsize}
+    settings = Settings.of(rest | limit, CITE_OPTIONS if citing else None)
     if citing:
         check_choice("attribution for citing", settings.attribution, CITE_SOURCES)
-    return settings, batch_size, None if memory is None else parse_size(memory)
+    return given, batch_size, None if memory is None else parse_size(memory)

@@ -35,6 +35,13 @@ def tokenizer():
 
 
 @pytest.fixture(scope="session")
+def bart_tokenizer():
+    tokenizer = small_tokenizer()
+    tokenizer.bos_token, tokenizer.chat_template = "<|im_start|>", None
+    return tokenizer
+
+
+@pytest.fixture(scope="session")
 def llama():
     return tiny_model("llama")
 

@@ -5,7 +5,7 @@ import torch
 
 from benchmarks.agreement import SCORE_TOLERANCE, score_error, verdict
 from benchmarks.articles import SAMPLES, read_articles
-from benchmarks.synthetic import LLAMA3_ROPE, TINY, random_model
+from benchmarks.synthetic import END_TOKEN, LLAMA3_ROPE, TINY, TINY_BART, random_model
 from faithsum_fast.models.llama import Llama
 from faithsum_fast.text.sentences import split_sentences
 
@@ -52,6 +52,13 @@ def tiny_model(family, dtype=torch.float32, device="cpu", **more):
     model = random_model(family, TINY | (OWN_FAMILIES | ADAPTED_FAMILIES).get(family, {}) | more, dtype, str(device))
     if family == "gemma2":
         model.set_attn_implementation("eager")  # transformers' SDPA leaves out the soft cap
+    return model
+
+
+def tiny_bart(device="cpu", **more):
+    model = random_model("bart", TINY_BART | more, device=str(device))
+    model.final_logits_bias.normal_()
+    model.final_logits_bias[0, END_TOKEN] = 4  # so that texts end at various lengths
     return model
 
 

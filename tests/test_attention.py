@@ -40,8 +40,10 @@ def families(heads):
 def check(plan, dim, dtype, softmax):
     query, keys, values = caches(plan, dim, dtype)
     mass, expected_mass = torch.ones(2, plan.rows, plan.mass_width, device=plan.device)
-    expected = attention_twin(query, keys, values, plan, softmax, 1, expected_mass)
-    assert_close(decode_attention(query, keys, values, plan, softmax, 1, mass), expected, dtype)
+    weights, expected_weights = torch.zeros(2, plan.rows, plan.position_end + 3, device=plan.device)
+    expected = attention_twin(query, keys, values, plan, softmax, 1, expected_mass, expected_weights)
+    assert_close(decode_attention(query, keys, values, plan, softmax, 1, mass, weights), expected, dtype)
+    assert_close(weights, expected_weights, dtype if query.is_cuda else torch.float32)
     if plan.mass_width:
         assert_close(mass - 1, expected_mass - 1, dtype if query.is_cuda else torch.float32)
 
@@ -78,6 +80,17 @@ def test_prefill_on_a_cached_prefix(device, dtype, softmax):
     plan = AttentionPlan(PREFILL, 3, 1, device)
     tensors = caches(plan, 64, dtype)
     assert_close(prefill_attention(*tensors, plan, softmax), attention_twin(*tensors, plan, softmax), dtype)
+
+
+def test_readers_that_see_everything(device, dtype):
+    spans = [Span(300, 20, 0), Span(9, 51, 20)]
+    plan = AttentionPlan([[Reader.seeing_all(71, spans)], [Reader.seeing_all(4, spans[:1])]], 2, 2, device)
+    query, keys, values = caches(plan, 64, dtype)
+    slots = torch.from_numpy(slots_of(spans))
+    first = (query[:71].transpose(0, 1), keys[:, slots], values[:, slots])
+    expected = torch.nn.functional.scaled_dot_product_attention(*(x.float() for x in first)).transpose(0, 1)
+    assert_close(prefill_attention(query, keys, values, plan, Softmax(0.125))[:71], expected, dtype)
+    check(plan, 64, dtype, Softmax(0.125))
 
 
 def test_a_shared_prefix_is_planned_once():

@@ -18,10 +18,8 @@ def test_worked_example_of_contextcite():
     weights, bias = contextcite.fit(masks, 3.0 * masks[:, 0] + masks[:, 2] - 5, tokens=10)
     assert [*weights, bias] == pytest.approx([2.835833, 0, 0.835912, 0, -4.838437], abs=1e-5)
 
-    class Identity:
-        logits = staticmethod(torch.clone)
-
-    odds = log_odds(Identity(), torch.tensor([[2.0, 1, 0], [0, 3, 0]]), [0, 1], logit_rows=1)
+    logits = torch.tensor([[2.0, 1, 0], [0, 3, 0]])
+    odds = log_odds(lambda rows: logits[rows], [0, 1], [0, 1], logit_rows=1)
     assert odds.tolist() == pytest.approx([0.686738, 2.306853], abs=1e-5)
     assert contextcite.span_log_odds(odds[None].numpy()) == pytest.approx([0.426337], abs=1e-5)
 

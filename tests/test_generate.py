@@ -48,6 +48,7 @@ def guidance(tokenizer, _):
 
 # Each case maps the tokenizer and the plain greedy tokens [rows, steps] to arguments.
 CASES = {
+    "beams": lambda *_: {"num_beams": 3, "num_return_sequences": 2, "no_repeat_ngram_size": 2},
     "greedy": lambda *_: {},
     "guidance": guidance,
     "guidance with a penalty": lambda *args: guidance(*args) | {"repetition_penalty": 1.2},
@@ -106,7 +107,9 @@ def test_the_generation_config_is_followed(tokenizer):
         generate(model, **inputs, generation_config=config), model.generate(**inputs, generation_config=config)
     )
     model.generation_config.num_beams = 4
-    with pytest.raises(FaithsumError, match="num_beams=4"):
+    assert torch.equal(generate(model, **inputs), model.generate(**inputs))
+    model.generation_config.do_sample = True
+    with pytest.raises(FaithsumError, match="`do_sample` with `num_beams=4`"):
         generate(model, **inputs)
 
 
@@ -157,7 +160,6 @@ def test_samples_follow_the_distribution(llama):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("num_beams", 2),
         ("output_attentions", True),
         ("output_hidden_states", True),
         ("prompt_lookup_num_tokens", 3),

@@ -14,6 +14,15 @@ def test_add_norm(device, dtype, rows, width, updated):
     assert torch.equal(residual, twins)
 
 
+@pytest.mark.parametrize(("rows", "width", "updated"), [(1, 7, False), (9, 963, True)])
+def test_add_layer_norm(device, dtype, rows, width, updated):
+    residual, vectors = 5 + torch.randn(rows, width, device=device), torch.randn(2, width, device=device).to(dtype)
+    update, twins = torch.randn_like(residual).to(dtype) if updated else None, residual.clone()
+    expected = ops.add_layer_norm_twin(twins, update, *vectors, 1e-2)
+    assert_close(ops.add_layer_norm(residual, update, *vectors, 1e-2), expected, dtype)
+    assert_close(residual, twins, torch.float32)
+
+
 @pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(3, 1, 64, False), (6, 3, 22, True)])
 def test_rotate_and_store(device, dtype, heads, kv_heads, dim, normed):
     projected = torch.randn(9, (heads + 2 * kv_heads) * dim, device=device).to(dtype)

@@ -5,6 +5,13 @@
 
 namespace faithsum::cpu::FAITHSUM_ISA {
 
+FAITHSUM_INLINE void add_key_weights(const AttentionArgs& a, const float* scores, int64_t row, float lse) {
+  float* const out = a.key_weights + row * a.key_width;
+  const float share = 1.f / a.heads;
+  for (int64_t k = 0, width = a.key_width; k < width; k += kLanes)
+    store(out + k, load(out + k, width - k) + share * exp_nonpositive(load(scores + k, width - k) - lse), width - k);
+}
+
 template <class T> void merge_pieces(const AttentionArgs& a, const Partials& partials, int64_t row, float* shares) {
   const Row links = a.row_table[row];
   const int32_t* entries = a.links + links.first_link;
@@ -17,6 +24,8 @@ template <class T> void merge_pieces(const AttentionArgs& a, const Partials& par
       total += shares[i] = lse == most ? 1.f : __builtin_expf(lse - most);
     }
     for (int i = 0; i < links.links; ++i) shares[i] /= total;
+    if (a.key_weights)
+      add_key_weights(a, partials.scores + (row * a.heads + head) * a.key_width, row, most + __builtin_logf(total));
 
     for (int64_t d = 0; d < a.dim; d += kLanes) {
       Vec sum = {};
@@ -45,14 +54,20 @@ template <class T> void attention(const AttentionArgs& a, int threads) {
   PieceAttention<T>(a, {}, most_rows, per_thread);
   const int64_t results = round_up(a.entry_count * a.heads, 16), dim = Words<T>::count(a.dim);
   const int64_t mass_size = a.head_weights ? results * kPieceSentences : 0;
-  Arena shared = {workspace(results * (dim + 1) + mass_size + threads * per_thread.used)};
-  const Partials partials = {shared.take(results * dim), shared.take(results), shared.take(mass_size)};
+  const int64_t scores_size = round_up(a.rows * a.heads * a.key_width, 16);
+  Arena shared = {workspace(results * (dim + 1) + mass_size + scores_size + threads * per_thread.used)};
+  const Partials partials = {shared.take(results * dim), shared.take(results), shared.take(mass_size),
+                             shared.take(scores_size)};
 
 #pragma omp parallel num_threads(threads)
   {
     Arena arena = {shared.base + shared.used + omp_get_thread_num() * per_thread.used};
     float* shares = arena.take(most_links);
     PieceAttention<T> worker(a, partials, most_rows, arena);
+    if (a.key_weights) {
+#pragma omp for
+      for (int64_t i = 0; i < scores_size; i += kLanes) store(partials.scores + i, splat(-kInfinity));
+    }
     // Last pieces first: under a causal mask they are the longest.
 #pragma omp for collapse(2) schedule(dynamic)
     for (int64_t head = 0; head < a.kv_heads; ++head)

@@ -14,6 +14,7 @@ struct Partials {
   float* out;   // [entries, heads, padded dim]
   float* lse;   // [entries, heads]
   float* mass;  // [entries, heads, kPieceSentences]
+  float* scores;  // [rows, heads, key_width], not normalised; only for key_weights
 };
 
 // Hands out aligned arrays. From a null base it only counts them.
@@ -69,6 +70,8 @@ template <class T> class PieceAttention {
   // Many rows ("wide") go in panels with a row in each lane. A few rows read the cache directly, with
   // head dimensions in the lanes.
   static constexpr int kPanelVectors = 3, kPanelRows = kPanelVectors * kLanes, kTile = kLanes == 16 ? 8 : 4;
+  // Where bf16 is multiplied in pairs, a panel's weights are rounded to it and meet the values two keys at a time.
+  static constexpr bool kPaired = DotWords<T>::kPerWord == 2;
   static constexpr int kFewRows = kLanes == 16 ? 6 : 3, kFewVectors = kLanes == 16 ? 4 : 2;
 
   const AttentionArgs& a;
@@ -139,8 +142,14 @@ template <class T> class PieceAttention {
   void widen_block() {
     for (int64_t k = 0, count = block_keys, width = a.dim; k < count; ++k) {
       DotWords<T>::fill(keys + k * words, cached_keys + k * width, width);
-      Words<T>::fill(values + k * dim, cached_values + k * width, width);
+      if constexpr (!kPaired) Words<T>::fill(values + k * dim, cached_values + k * width, width);
     }
+    if constexpr (kPaired)
+      for (int64_t k = 0, count = block_keys, width = a.dim; k < count; k += 2)
+        for (int64_t i = 0; i < width; i += kLanes) {
+          const T* value = cached_values + k * width + i;
+          store(values + k / 2 * dim + i, paired(load(value, width - i), k + 1 < count ? load(value + width, width - i) : Vec{}));
+        }
     // Scores are computed for whole tiles of keys; those past the end are not used.
     __builtin_memset(keys + block_keys * words, 0, (round_up(block_keys, kTile) - block_keys) * words * sizeof(float));
   }
@@ -168,6 +177,13 @@ template <class T> class PieceAttention {
       if (start >= block_keys) break;
       add(s, greater(start, 0), lesser(end, block_keys));
     }
+  }
+
+  // Keeps a row's scores for the block, which lie `stride` apart.
+  FAITHSUM_INLINE void keep_scores(int64_t row, const float* scores, int64_t stride, int32_t count) const {
+    const int64_t at = a.entries[piece.first_entry + row / group].row * a.heads + kv_head * group + row % group;
+    float* const kept = partials.scores + at * a.key_width + block_position;
+    for (int32_t k = 0; k < count; ++k) kept[k] = scores[k * stride];
   }
 
   // Each loop prefetches its own part of the next block, a key or a value at a time.
@@ -209,6 +225,7 @@ template <class T> class PieceAttention {
       store(weights + k, score);
       most = greater(most, score);
     }
+    if (a.key_weights) keep_scores(row, weights, 1, count);
     const float new_max = max_lanes(most);
     if (new_max > mine[max_at()]) {
       const Vec fade = exp_nonpositive(splat(mine[max_at()] - new_max));
@@ -279,7 +296,7 @@ template <class T> class PieceAttention {
       Vec sums[kTile][Vectors];
       FAITHSUM_UNROLL for (int t = 0; t < kTile; ++t)
         FAITHSUM_UNROLL for (int v = 0; v < Vectors; ++v) sums[t][v] = load(out + t * kPanelRows + v * kLanes) * fade[v];
-      multiply_panel<Words<T>>(sums, values + i, 1, dim, weights, count);
+      multiply_panel<DotWords<T>>(sums, values + i, 1, dim, weights, ceil_div(count, DotWords<T>::kPerWord));
       FAITHSUM_UNROLL for (int t = 0; t < kTile; ++t)
         FAITHSUM_UNROLL for (int v = 0; v < Vectors; ++v) store(out + t * kPanelRows + v * kLanes, sums[t][v]);
     }
@@ -306,6 +323,9 @@ template <class T> class PieceAttention {
         store(column + k * kPanelRows, score);
         most = greater(most, score);
       }
+      if (a.key_weights)
+        for (int64_t i = v * kLanes; i < lesser<int64_t>((v + 1) * kLanes, rows - row); ++i)
+          keep_scores(row + i, weights + i, kPanelRows, count);
       for (int32_t k = 0; k < count; ++k) {
         const Vec weight = exp_nonpositive(load(column + k * kPanelRows) - most);
         store(column + k * kPanelRows, weight);
@@ -322,6 +342,11 @@ template <class T> class PieceAttention {
         for (int32_t k = start; k < lesser(end, count); ++k) sum += load(column + k * kPanelRows);
         store(mass + s * kPanelRows, sum);
       });
+      if constexpr (kPaired)
+        for (int32_t k = 0; k < count; k += 2) {
+          const Vec second = k + 1 < count ? load(column + (k + 1) * kPanelRows) : Vec{};
+          store(column + k / 2 * kPanelRows, paired(load(column + k * kPanelRows), second));
+        }
     }
     add_panel_values<Vectors>(mine, fade, count);
   }

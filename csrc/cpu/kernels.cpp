@@ -24,6 +24,7 @@ extern constexpr Kernels kernels = {
     FAITHSUM_BY_DTYPE(pack),
     FAITHSUM_BY_DTYPE(linear),
     FAITHSUM_BY_DTYPE(add_norm),
+    FAITHSUM_BY_DTYPE(add_layer_norm),
     FAITHSUM_BY_DTYPE(rotate_and_store),
     FAITHSUM_BY_DTYPE(gated_silu),
     FAITHSUM_BY_DTYPE(attention),

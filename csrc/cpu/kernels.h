@@ -38,6 +38,15 @@ struct NormArgs {
   float eps;
 };
 
+struct LayerNormArgs {
+  float* residual;            // [rows, width], replaced by the result
+  const void* update;         // [rows, width] or null
+  const void *weight, *bias;  // [width]
+  void* out;                  // [rows, width]
+  int64_t rows, width;
+  float eps;
+};
+
 struct RotaryArgs {
   const void *query, *key, *value;  // [rows, heads * dim], rows strided
   int64_t query_stride, key_stride, value_stride;
@@ -84,7 +93,8 @@ struct AttentionArgs {
   const Sentence* sentences;
   const float* head_weights;  // [head sets, heads], or null for no pooling
   float* mass;                // [rows, mass_width], added to
-  int64_t piece_count, entry_count, rows, heads, kv_heads, dim, capacity, mass_width, window;
+  float* key_weights;         // [rows, key_width] or null
+  int64_t piece_count, entry_count, rows, heads, kv_heads, dim, capacity, mass_width, key_width, window;
   float scale, softcap;
 };
 
@@ -121,6 +131,7 @@ struct Kernels {
   void (*pack)(Launch, const PackArgs&);
   void (*linear)(Launch, const LinearArgs&);
   void (*add_norm)(Launch, const NormArgs&);
+  void (*add_layer_norm)(Launch, const LayerNormArgs&);
   void (*rotate_and_store)(Launch, const RotaryArgs&);
   void (*gated_silu)(Launch, const GateArgs&);
   void (*attention)(Launch, const AttentionArgs&);

@@ -31,6 +31,29 @@ template <class T> void add_norm(const NormArgs& a, int threads) {
   }
 }
 
+template <class T> void add_layer_norm(const LayerNormArgs& a, int threads) {
+  const T *update = static_cast<const T*>(a.update), *weight = static_cast<const T*>(a.weight);
+#pragma omp parallel for num_threads(threads) if (a.rows >= kRowsWorthThreads)
+  for (int64_t row = 0; row < a.rows; ++row) {
+    const int64_t width = a.width, first = row * width;
+    float* x = a.residual + first;
+    Vec total = {};
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Vec sum = load(x + i, width - i) + (update ? load(update + first + i, width - i) : Vec{});
+      store(x + i, sum, width - i);
+      total += sum;
+    }
+    const float mean = sum_lanes(total) / width;
+    for (int64_t i = 0; i < width; i += kLanes) store(x + i, load(x + i, width - i) - mean, width - i);
+    const float scale = inverse_rms(x, width, a.eps);
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const int64_t left = width - i;
+      const Vec y = load(x + i, left) * scale * load(weight + i, left) + load(static_cast<const T*>(a.bias) + i, left);
+      store(x + i, y, left), store(static_cast<T*>(a.out) + first + i, y, left);
+    }
+  }
+}
+
 template <class T> void rotate_head(const RotaryArgs& a, int64_t row, const T* from, const void* norm, T* to) {
   const int64_t half = a.dim / 2;
   const T* weight = static_cast<const T*>(norm);

@@ -16,7 +16,12 @@ template <class T> struct Words {
   static FAITHSUM_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) { return sum + a * b; }
 };
 
-// The same, or two bf16 values a word where one instruction multiplies such pairs.
+// Two values rounded to bf16, in one word a lane.
+FAITHSUM_INLINE Vec paired(Vec low, Vec high) {
+  return (Vec)(((Bits)low + 0x8000) >> 16 | (((Bits)high + 0x8000) & 0xffff0000));
+}
+
+// One fp32 value, or two bf16 values a word where one instruction multiplies such pairs.
 template <class T> struct DotWords : Words<T> {};
 
 #if defined(__AVX512BF16__) || defined(FAITHSUM_EMULATE_BF16)

@@ -1,6 +1,6 @@
 """ContextCite: drop sources at random, score the response each time, and fit a sparse linear model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -18,11 +18,11 @@ def ablation_masks(sources: int, count: int = ABLATIONS, keep_probability: float
     return np.array(uniforms).reshape(count, sources) >= 1 - keep_probability
 
 
-def exact_log_odds(prompts: Sequence[Sequence[int]], response: Sequence[int]) -> Recipe[np.ndarray]:
-    """[prompts, response tokens]: the response's log-odds after each ablated prompt."""
+def exact_log_odds(prompts: Sequence[Sequence[int]], scoring: Callable[[Sequence[int]], Score]) -> Recipe[np.ndarray]:
+    """[prompts, response tokens]: the response's log-odds, as `scoring` asks for them, given each ablated prompt."""
     # In sorted order, a prompt's longest common prefix is with the one before, which is still cached.
     distinct = sorted(set(map(tuple, prompts)))
-    results = yield [Score(prompt, response) for prompt in distinct]
+    results = yield [scoring(prompt) for prompt in distinct]
     by_prompt = dict(zip(distinct, results, strict=True))
     return np.stack([by_prompt[tuple(prompt)].numpy() for prompt in prompts])
 

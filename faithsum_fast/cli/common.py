@@ -11,7 +11,7 @@ import click
 from tqdm import tqdm
 
 from faithsum_fast.errors import FaithsumError
-from faithsum_fast.methods.settings import ATTENTION_LAYERS, DEFAULT_MODEL, Settings
+from faithsum_fast.methods.settings import ATTENTION_LAYERS, DEFAULT_MODEL, LONG, Settings
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.results.terminal import as_text, printable
 from faithsum_fast.text.prompts import STYLES
@@ -39,6 +39,7 @@ def shared_options(command: Callable[..., Any]) -> Callable[..., Any]:
         setting("--instruction", str, "Your own instruction, in place of the style's."),
         setting("--key-sentences", int, "How many source sentences to pick."),
         setting("--attention-layers", ATTENTION_LAYERS, "Which layers' attention scores the sentences."),
+        setting("--long", LONG, "With BART or PROM, for a document past the model's context."),
         click.option("--show-prompts", is_flag=True, help="Add the prompts as rendered to each result."),
         click.option("--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="[default: bfloat16]"),
         click.option("--device", help="cpu, cuda or cuda:N.  [default: a GPU if there is one]"),
@@ -108,7 +109,7 @@ def _report(results: Iterable[Summary], output: Path | None, several: bool) -> i
     with open_output(output) if output else nullcontext() as file:
         for result in tqdm(results, unit=" documents", disable=None, leave=False):
             if file is not None:
-                write_row(file, result)
+                write_row(file, result.to_dict())
             if result.error is not None:
                 failed += 1
                 name = f"row {result.id}" if isinstance(result.id, int) else str(result.id)

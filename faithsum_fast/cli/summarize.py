@@ -27,10 +27,15 @@ def _layers(text: str) -> str | list[int]:
 @setting("--max-new-tokens", int, "For the summary and its draft.")
 @setting("--min-new-tokens", int, "For the summary and its draft.")
 @setting("--preset", PRESETS, "The attribution paper's penalties, style and clean-up.")
+@click.option("--num-beams", type=int, help="With BART or PROM; 1 is greedy.  [default: the model's]")
+@click.option("--length-penalty", type=float, help="With BART or PROM.  [default: the model's]")
+@click.option("--no-repeat-ngram-size", type=int, help="With BART or PROM.  [default: the model's]")
+@click.option("--early-stopping/--no-early-stopping", default=None, help="With BART or PROM.  [default: the model's]")
 @shared_options
 def summarize(**options: Any) -> None:
     """Summarise text files, JSON Lines or standard input.
 
-    A JSON Lines row has `document`, or `sentences` if it is already split.
+    A JSON Lines row has `document`, or `sentences` if it is already split. BART and PROM take their lengths and
+    penalties from their generation config.
     """
     process(citing=False, **options)

@@ -12,11 +12,15 @@ from faithsum_fast.methods.rows import FileText, Unreadable
 STANDARD_INPUT = "-"
 
 
+def is_json_lines(path: str) -> bool:
+    return Path(path).suffix.lower() in (".jsonl", ".ndjson")
+
+
 def read_rows(paths: Sequence[str], input_format: str | None = None) -> Iterator[dict[str, Any] | Unreadable]:
     """A text file is one row, with its path as `id`. With no `input_format`, the file's ending decides."""
     for path in paths:
         name = "standard input" if path == STANDARD_INPUT else path
-        by_ending = "jsonl" if Path(path).suffix.lower() in (".jsonl", ".ndjson") else "text"
+        by_ending = "jsonl" if is_json_lines(path) else "text"
         read = _json_lines if (input_format or by_ending) == "jsonl" else _text
         try:
             with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else open(path, "rb") as file:

@@ -1,13 +1,12 @@
-"""Writes result rows as JSON Lines."""
+"""Writes rows as JSON Lines."""
 
 import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from faithsum_fast.errors import FaithsumError
-from faithsum_fast.results.summary import Summary
 
 
 def check_output(path: Path, inputs: Sequence[str], overwrite: bool) -> None:
@@ -25,8 +24,8 @@ def open_output(path: Path) -> TextIO:
     return path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n")
 
 
-def write_row(file: TextIO, result: Summary) -> None:
-    line = json.dumps(result.to_dict(), ensure_ascii=False)
+def write_row(file: TextIO, row: dict[str, Any]) -> None:
+    line = json.dumps(row, ensure_ascii=False)
     for separator in "\x85\u2028\u2029":  # some readers would end the line at these
         line = line.replace(separator, f"\\u{ord(separator):04x}")
     file.write(line + "\n")

@@ -13,6 +13,8 @@ _ARGUMENTS = (
     "assistant_tokenizer",
     "cache",
     "custom_generate",
+    "decoder_input_ids",
+    "encoder_outputs",
     "inputs_embeds",
     "past_key_values",
     "synced_gpus",
@@ -20,7 +22,6 @@ _ARGUMENTS = (
 )
 # Generation settings, with the values that ask for nothing we lack.
 _SETTINGS: dict[str, tuple[Any, ...]] = {
-    "num_beams": (1,),
     "num_beam_groups": (1,),
     "penalty_alpha": (0,),
     "constraints": (),
@@ -36,6 +37,7 @@ _SETTINGS: dict[str, tuple[Any, ...]] = {
     "prefill_chunk_size": (),
 }
 _MODEL_INPUTS = {"attention_mask", "cache", "cache_position", "logits_to_keep", "past_key_values", "use_cache"}
+_MODEL_INPUTS |= {"decoder_source_ids", "encoder_outputs"}  # made from the caller's ids, which we read instead
 
 
 def _refusal(name: str) -> FaithsumError:
@@ -49,8 +51,14 @@ def refuse_arguments(arguments: Mapping[str, Any]) -> None:
     _refuse_settings(arguments)
 
 
-def refuse_config(config: Any) -> None:
+def refuse_config(config: Any, encoder_decoder: bool, streamer: Any) -> None:
     _refuse_settings(vars(config))
+    asked = {"guidance_scale": config.guidance_scale not in (None, 1), "dola_layers": config.dola_layers is not None}
+    if config.num_beams > 1:
+        asked |= {"do_sample": config.do_sample, "streamer": streamer is not None, "low_memory": config.low_memory}
+    if (config.num_beams > 1 or encoder_decoder) and (names := [name for name, value in asked.items() if value]):
+        reason = f"`num_beams={config.num_beams}`" if config.num_beams > 1 else "an encoder-decoder model"
+        raise FaithsumError(f"{_refusal(names[0])} with {reason}")
 
 
 def _refuse_settings(settings: Mapping[str, Any]) -> None:
@@ -73,7 +81,13 @@ def refuse_model_inputs(inputs: Mapping[str, Any], input_ids: Tensor, multimodal
             raise _refusal(name)
 
 
-def prompts_of(ids: Tensor, mask: Tensor | None, mask_name: str) -> list[list[int]]:
+def sources_of(ids: Tensor, mask: Tensor | None) -> list[list[int]]:
+    """As `prompts_of`, for an encoder, whose positions would count padding on the left."""
+    flipped = prompts_of(ids.flip(1), None if mask is None else mask.flip(1), "attention_mask", side="right")
+    return [row[::-1] for row in flipped]
+
+
+def prompts_of(ids: Tensor, mask: Tensor | None, mask_name: str, side: str = "left") -> list[list[int]]:
     """The rows of ids [batch, length] without their padding."""
     if mask is None:
         return ids.tolist()
@@ -81,5 +95,5 @@ def prompts_of(ids: Tensor, mask: Tensor | None, mask_name: str) -> list[list[in
         raise FaithsumError(f"`{mask_name}` has shape {tuple(mask.shape)}, and its ids {tuple(ids.shape)}")
     kept = mask.bool().to(ids.device)
     if not kept[:, -1].all() or (kept[:, :-1] & ~kept[:, 1:]).any():
-        raise FaithsumError(f"`{mask_name}` must pad on the left only: set tokenizer.padding_side = 'left'")
+        raise FaithsumError(f"`{mask_name}` must pad on the {side} only: set tokenizer.padding_side = '{side}'")
     return [row[keep].tolist() for row, keep in zip(ids, kept, strict=True)]

@@ -2,7 +2,7 @@
 
 import warnings
 from bisect import bisect_right
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from faithsum_fast.attribution import contextcite
 from faithsum_fast.context_partitioner import BaseContextPartitioner, SimpleContextPartitioner
 from faithsum_fast.dropin.generation import generate
 from faithsum_fast.engine.loop import run_one
+from faithsum_fast.engine.requests import Score
 from faithsum_fast.errors import FaithsumError, optional_module
 from faithsum_fast.models.loading import choose_device, loading
 from faithsum_fast.models.prepare import prepare
@@ -140,7 +141,8 @@ class ContextCiter:
         """The masks [ablations, sources] and the log-odds [ablations, response tokens]."""
         masks = contextcite.ablation_masks(self.num_sources, self.num_ablations, self.ablation_keep_prob)
         prompts = [self._prompt(mask).ids for mask in masks]
-        return masks, run_one(prepare(self.model), contextcite.exact_log_odds(prompts, self._response.ids))
+        recipe = contextcite.exact_log_odds(prompts, partial(Score, continuation=self._response.ids))
+        return masks, run_one(prepare(self.model), recipe)
 
     def _table(self, scores: np.ndarray, top_k: int | None) -> Any:
         order = np.argsort(-scores, kind="stable")[:top_k]

@@ -8,13 +8,13 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
 from transformers import UnbatchedClassifierFreeGuidanceLogitsProcessor as Guidance
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.modeling_outputs import BaseModelOutput
 
-from faithsum_fast.dropin.arguments import prompts_of, refuse_arguments, refuse_config, refuse_model_inputs
+from faithsum_fast.dropin.arguments import prompts_of, refuse_arguments, refuse_config, refuse_model_inputs, sources_of
+from faithsum_fast.dropin.choosers import BeamSearcher, Sampler
 from faithsum_fast.engine.loop import Limits, run_one
 from faithsum_fast.engine.requests import Generate, Lockstep, Recipe, Rule
 from faithsum_fast.errors import FaithsumError
@@ -34,7 +34,8 @@ def generate(model: Any, input_ids: Tensor | None = None, **kwargs: Any) -> Any:
         # transformers has prepared the arguments. It keeps some from a callable, so they are read where it has them.
         refuse_arguments({name: caller.f_locals.get(name) for name in ("assistant_model", "synced_gpus")})
         refuse_arguments(caller.f_locals.get("kwargs", {}))
-        return _decode(model, prepare(model), input_ids, caller.f_locals.get("streamer"), **kwargs)
+        inputs, streamer = caller.f_locals["inputs_tensor"], caller.f_locals.get("streamer")
+        return _decode(model, prepare(model), inputs, input_ids, streamer, **kwargs)
 
     refuse_arguments(kwargs)
     prepared, streamer = prepare(model), kwargs.get("streamer")
@@ -44,8 +45,13 @@ def generate(model: Any, input_ids: Tensor | None = None, **kwargs: Any) -> Any:
     if (tokenizer := kwargs.pop("tokenizer", None)) is not None:
         _add_stop_strings(model, tokenizer, kwargs)
 
-    def decode(model: Any, input_ids: Tensor, **model_kwargs: Any) -> Any:
-        return _decode(model, prepared, input_ids, streamer, **model_kwargs)
+    if model.config.is_encoder_decoder:  # a stand-in, so that transformers does not run its own encoder
+        if (ids := kwargs.get("inputs", kwargs.get("input_ids"))) is None:
+            raise FaithsumError("BART needs `input_ids`")
+        kwargs["encoder_outputs"] = BaseModelOutput(ids.new_empty((len(ids), 0, 0)))
+
+    def decode(model: Any, input_ids: Tensor, inputs_tensor: Tensor, **model_kwargs: Any) -> Any:
+        return _decode(model, prepared, inputs_tensor, input_ids, streamer, **model_kwargs)
 
     return model.generate(**kwargs, custom_generate=decode)
 
@@ -60,6 +66,7 @@ def _add_stop_strings(model: Any, tokenizer: Any, kwargs: dict[str, Any]) -> Non
 def _decode(
     source: Any,
     model: Model,
+    inputs: Tensor,
     input_ids: Any,
     streamer: Any,
     logits_processor: Any,
@@ -67,12 +74,19 @@ def _decode(
     generation_config: Any,
     **model_inputs: Any,
 ) -> Any:
-    config, processors = generation_config, list(logits_processor)
-    refuse_config(config)
-    prompts = prompts_of(input_ids, model_inputs.get("attention_mask"), "attention_mask")
+    """`inputs` are the caller's ids. `input_ids` are what the decoder starts from, repeated for beams and samples."""
+    config, processors, beams = generation_config, list(logits_processor), generation_config.num_beams
+    encoder_decoder, mask = source.config.is_encoder_decoder, model_inputs.get("attention_mask")
+    refuse_config(config, encoder_decoder, streamer)
     refuse_model_inputs(model_inputs, input_ids, multimodal=source.config.get_text_config() is not source.config)
+    mask = None if mask is None else mask[::beams]
+    prompts = prompts_of(input_ids[::beams], None if encoder_decoder else mask, "attention_mask")
+    sources: Sequence[list[int] | None] = [None] * len(prompts)
+    if encoder_decoder:
+        sources = sources_of(inputs.repeat_interleave(len(prompts) // len(inputs), 0), mask)
 
-    rule, negatives, origins = Rule(convention="transformers"), [None] * len(prompts), [0] * len(prompts)
+    rule = Rule(convention="transformers", log_probabilities=beams > 1)
+    negatives, origins = [None] * len(prompts), [0] * len(prompts)
     # transformers puts its guidance first. One that the caller made, perhaps on another model, runs as it is.
     guided = config.guidance_scale not in (None, 1)
     if guided and getattr(processors[0], "model", None) is source and type(processors[0]) is Guidance:
@@ -86,12 +100,15 @@ def _decode(
 
     # A limit past the context or the memory is an error only if generation gets that far.
     rows, limits, streams = [], Limits.of(model), [ids for ids in (*prompts, *negatives) if ids]
-    share = (limits.cache_tokens - sum(map(len, streams))) // len(streams)
-    for prompt, negative, origin in zip(prompts, negatives, origins, strict=True):
+    share = (limits.cache_tokens - sum(len(ids or ()) for ids in (*streams, *sources))) // (len(streams) * beams)
+    for prompt, negative, origin, read in zip(prompts, negatives, origins, sources, strict=True):
         room = model.shape.context - max(len(prompt), origin + len(negative or ()))
         limit = max(1, min(config.max_length - input_ids.shape[1], room, share))
-        rows.append(Generate(prompt, limit, negative=negative, negative_origin=origin, rule=rule))
-    chooser = _Chooser(input_ids, LogitsProcessorList(processors), stopping_criteria, config, streamer)
+        rows.append(
+            Generate(prompt, limit, negative=negative, negative_origin=origin, rule=rule, source=read, beams=beams)
+        )
+    stepping = input_ids, LogitsProcessorList(processors), stopping_criteria, config
+    chooser = BeamSearcher(*stepping) if beams > 1 else Sampler(*stepping, streamer)
 
     def recipe() -> Recipe[None]:
         yield [Lockstep(rows, chooser.choose)]
@@ -101,9 +118,7 @@ def _decode(
     finally:
         if streamer is not None:
             streamer.end()
-    if not config.return_dict_in_generate:
-        return chooser.sequences
-    return GenerateDecoderOnlyOutput(sequences=chooser.sequences, scores=chooser.scores, logits=chooser.logits)
+    return chooser.result(encoder_decoder)
 
 
 def _negatives(context: dict[str, Any], input_ids: Tensor) -> tuple[list[Any], list[int]]:
@@ -114,42 +129,3 @@ def _negatives(context: dict[str, Any], input_ids: Tensor) -> tuple[list[Any], l
         raise FaithsumError(f"`negative_prompt_ids` has {len(negatives)} rows for {len(input_ids)} prompts")
     negatives = [negative for negative in negatives for _ in range(len(input_ids) // len(negatives))]
     return negatives, [ids.shape[1] - len(negative) for negative in negatives]
-
-
-class _Chooser:
-    """One step of transformers' sampling loop, on the whole padded batch, as its processors expect."""
-
-    def __init__(self, input_ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any) -> None:
-        self.sequences = input_ids
-        self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
-        self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
-        self._processors, self._criteria, self._config, self._streamer = processors, criteria, config, streamer
-        self._pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-        # A finished row is still computed if anything can show it: returned scores, or tokens that are not padding.
-        self._keeps_finished = self.scores is not None or self.logits is not None or not self._pads
-        self._unfinished = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
-        self._live = list(range(len(input_ids)))
-
-    def choose(self, scores: Tensor, logits: Tensor) -> Sequence[int | None]:
-        scores = scores.to(self.sequences.device)
-        if len(self._live) < len(self.sequences):
-            live_scores, scores = scores, scores.new_zeros(len(self.sequences), scores.shape[1])
-            scores[self._live] = live_scores
-        scores = self._processors(self.sequences, scores)
-        if self.scores is not None:
-            self.scores += (scores,)
-        if self.logits is not None:
-            self.logits += (logits.to(scores.device),)
-        tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0] if self._config.do_sample else scores.argmax(-1)
-        if self._pads:
-            tokens = torch.where(self._unfinished, tokens, self._config._pad_token_tensor.to(tokens.device))
-        self.sequences = torch.cat([self.sequences, tokens[:, None]], 1)
-        if self._streamer is not None:
-            self._streamer.put(tokens.cpu())
-        self._unfinished &= ~self._criteria(self.sequences, self.scores)
-
-        unfinished, picked = self._unfinished.tolist(), tokens.tolist()
-        going = [any(unfinished)] * len(picked) if self._keeps_finished else unfinished
-        answer = [picked[row] if going[row] else None for row in self._live]
-        self._live = [row for row in self._live if going[row]]
-        return answer

@@ -9,15 +9,15 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from faithsum_fast.errors import TOO_LONG, FaithsumError
+from faithsum_fast.methods.bart import INPUT_CUT
 from faithsum_fast.methods.settings import DEFAULT_MODEL, Settings
 from faithsum_fast.models.loading import choose_device, load, loading
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.summarizer import Summarizer
 
-# The old call's arguments that hold with these values, since we decode greedily.
+# The old call's arguments that hold with these values, since we do not sample.
 _FIXED: dict[str, Any] = {
     "do_sample": False,
-    "num_beams": 1,
     "num_return_sequences": 1,
     "framework": "pt",
     "use_fast": True,
@@ -31,20 +31,29 @@ _KNOWN = {*(each.name for each in fields(Settings)), *_FIXED, *_RENAMED, *_OWN, 
 class SummarizationPipeline:
     def __init__(self, model: Any, tokenizer: Any, defaults: dict[str, Any]) -> None:
         self.model, self.tokenizer = model, tokenizer
-        self._summarizer, self._defaults = Summarizer(model, tokenizer), _translated(defaults)
+        # BART's output begins with a start token, which the old lengths and token ids included.
+        self._start = [model.config.decoder_start_token_id] if model.config.is_encoder_decoder else []
+        self._summarizer, self._defaults = Summarizer(model, tokenizer), _translated(defaults, len(self._start))
 
     def __call__(self, documents: str | Iterable[str], **options: Any) -> list[dict[str, Any]]:
         """One {"summary_text": ...} for each document, or {"summary_token_ids": ...} with `return_tensors`."""
-        options = self._defaults | _translated(options)
+        options = self._defaults | _translated(options, len(self._start))
         as_ids, truncation, clean_up = (options.pop(name, False) for name in _OWN)
+        if (truncating := truncation not in (False, "do_not_truncate")) and self._start:
+            options["long"] = "truncate"
         outputs: list[dict[str, Any]] = []
         for result in self._summarizer.summarize([documents] if isinstance(documents, str) else documents, **options):
-            if truncation not in (False, "do_not_truncate") and _too_long(result):
+            if truncating and not self._start and _too_long(result):
                 result = self._truncated(len(outputs), result, options)
             if result.error is not None:
                 raise FaithsumError(f"document {len(outputs)}: {result.error}")
+            for note in result.warnings:
+                if note.startswith(INPUT_CUT):
+                    warnings.warn(f"document {len(outputs)}: {note}", stacklevel=2)
             text = self.tokenizer.clean_up_tokenization(str(result)) if clean_up else str(result)
-            outputs.append({"summary_token_ids": result.token_ids} if as_ids else {"summary_text": text})
+            outputs.append(
+                {"summary_token_ids": self._start + (result.token_ids or [])} if as_ids else {"summary_text": text}
+            )
         return outputs
 
     def _truncated(self, index: int, result: Summary, options: dict[str, Any]) -> Summary:
@@ -60,12 +69,12 @@ def _too_long(result: Summary) -> bool:
     return (result.error or "").startswith(TOO_LONG)
 
 
-def _translated(options: dict[str, Any]) -> dict[str, Any]:
+def _translated(options: dict[str, Any], start_tokens: int) -> dict[str, Any]:
     given = {name: value for name, value in options.items() if value is not None}
     for name, value in given.items():
         if name not in _KNOWN or value != _FIXED.get(name, value):
             raise FaithsumError(f"the summarization pipeline cannot honour `{name}={value!r}`")
-    renamed = {new: given.pop(old) for old, new in _RENAMED.items() if old in given}
+    renamed = {new: max(0, given.pop(old) - start_tokens) for old, new in _RENAMED.items() if old in given}
     return renamed | {name: value for name, value in given.items() if name not in _FIXED}
 
 

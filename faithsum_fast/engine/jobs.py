@@ -7,17 +7,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from faithsum_fast.engine.choosing import Choice, Picked, log_odds
-from faithsum_fast.engine.requests import Generate, Generation, Lockstep, Request, Score
+from faithsum_fast.engine.beams import Beams, repeating_tokens
+from faithsum_fast.engine.choosing import Choice, Logits, Picked, log_odds
+from faithsum_fast.engine.requests import Generate, Generation, Lockstep, Request, Score, Search
+from faithsum_fast.engine.rows import Row, check_fit, source_stream
 from faithsum_fast.engine.streams import Batch, Stream
-from faithsum_fast.errors import TOO_LONG, FaithsumError
+from faithsum_fast.errors import FaithsumError
 from faithsum_fast.models.base import Model
 from faithsum_fast.ops.attention_plan import PIECE_SENTENCES
 
 
 class Outputs(NamedTuple):
-    hidden: Tensor  # [read rows, hidden]
+    logits: Logits
     mass: Tensor | None  # [read rows, sentences], on the CPU
+    gates: list[float] | None  # PROM's, for each read row
     picks: Iterator[Picked]  # for all jobs' choices, in order
 
 
@@ -38,92 +41,102 @@ class Job(ABC):
 def start(request: Request, model: Model, logit_rows: int) -> Job:
     if isinstance(request, Score):
         return _Scoring(request, model, logit_rows)
+    if isinstance(request, Search):
+        return _Searching(request, model)
     return _Generating(request, model) if isinstance(request, Generate) else _Lockstep(request, model)
-
-
-def _check(model: Model, prompt: Sequence[int], new_tokens: int, origin: int = 0) -> None:
-    shape = model.shape
-    if not prompt:
-        raise FaithsumError("the prompt has no tokens")
-    if not 0 <= min(prompt) <= max(prompt) < shape.vocabulary:
-        raise FaithsumError(f"the prompt has token ids outside the model's vocabulary of {shape.vocabulary}")
-    if origin + len(prompt) + new_tokens > shape.context:
-        raise FaithsumError(
-            f"{TOO_LONG}: a prompt of {origin + len(prompt):,} tokens and {new_tokens:,} more "
-            f"exceed {shape.context_limit}"
-        )
-
-
-class _Row:
-    """One generation: a stream or a contrasted pair."""
-
-    def __init__(self, request: Generate, model: Model) -> None:
-        def stream(prompt: Sequence[int], origin: int = 0, **more: Any) -> Stream:
-            _check(model, prompt, request.max_new_tokens, origin)
-            # The prompt's last token is a decoding row like any other, so a pair always moves together.
-            last = len(prompt) - 1
-            return Stream(list(prompt), last + request.max_new_tokens, last, last, origin, **more)
-
-        self.request, self.index = request, 0
-        self.tokens: list[int] = []
-        self.streams = [stream(request.prompt, pooling=request.pooling, keep=request.keep)]
-        if request.negative is not None:
-            self.streams.append(stream(request.negative, request.negative_origin))
-
-    def read(self, batch: Batch, keep_scores: bool) -> Choice:
-        request, rule = self.request, self.request.rule
-        self.index = batch.read(self.streams)
-        batch.early_layers.update(rule.dola_layers)
-        seen = self.streams[0].tokens if rule.convention == "transformers" else self.tokens
-        banned = request.end_tokens if len(self.tokens) < request.min_new_tokens else ()
-        return Choice(rule, self.index, len(self.streams) > 1, seen if rule.penalty != 1 else (), banned, keep_scores)
-
-    def append(self, token: int) -> None:
-        self.tokens.append(token)
-        for stream in self.streams:
-            stream.tokens.append(token)
 
 
 class _Generating(Job):
     def __init__(self, request: Generate, model: Model) -> None:
-        self._row = _Row(request, model)
+        self._row = Row(request, model)
         self._mass: list[Tensor] = []
         self.streams = self._row.streams
 
     def read(self, batch: Batch) -> list[Choice]:
-        return [self._row.read(batch, keep_scores=False)]
+        return self._row.read(batch)
 
     def record(self, outputs: Outputs) -> None:
         row, request = self._row, self._row.request
-        row.append(next(outputs.picks).token)
+        token = next(outputs.picks).token
+        row.follow([(0, token)])
         if request.pooling and outputs.mass is not None:
             self._mass.append(outputs.mass[row.index, : len(request.pooling.sentences)].clone())
-        stopped = row.tokens[-1] in request.end_tokens
-        if stopped or len(row.tokens) == request.max_new_tokens:
+        stopped = token in request.end_tokens
+        if stopped or row.generated == request.max_new_tokens:
             mass = torch.stack(self._mass) if self._mass else None
-            self.done, self.result = True, Generation(row.tokens, "stop" if stopped else "length", mass)
+            self.done, self.result = True, Generation(row.new_tokens(0), "stop" if stopped else "length", mass)
+
+
+class _Searching(Job):
+    def __init__(self, request: Search, model: Model) -> None:
+        generate = request.generate
+        self._search, self._row = request, Row(generate, model)
+        self.streams = self._row.streams
+        # With one beam, stopping at the first end token makes the search greedy decoding.
+        early_stopping = generate.beams == 1 or request.early_stopping
+        limits = generate.max_new_tokens, len(generate.end_tokens)
+        self._beams = Beams(generate.beams, request.length_penalty, early_stopping, *limits)
+        self._mass: list[Tensor] = []  # of each step, [beams, sentences]
+        self._gates: list[list[float]] = []
+
+    def _forced(self) -> Sequence[int]:
+        search, generated = self._search, self._row.generated
+        last = search.forced_last if generated == search.generate.max_new_tokens - 1 else ()
+        return last or (search.forced_first if generated == 0 else ())
+
+    def read(self, batch: Batch) -> list[Choice]:
+        choices, size = self._row.read(batch), self._search.no_repeat_ngram_size
+        if self._forced():
+            return []
+        return [
+            choice._replace(banned=[*choice.banned, *repeating_tokens(beam.tokens, size)], top=self._beams.candidates)
+            for choice, beam in zip(choices, self._row.beams, strict=True)
+        ]
+
+    def record(self, outputs: Outputs) -> None:
+        row, request, forced = self._row, self._row.request, [(0.0, token) for token in self._forced()]
+        rows = slice(row.index, row.index + request.beams)
+        if request.pooling and outputs.mass is not None:
+            self._mass.append(outputs.mass[rows, : len(request.pooling.sentences)].clone())
+        if outputs.gates is not None:
+            self._gates.append(outputs.gates[rows])
+        candidates = self._beams.rank([forced or next(outputs.picks).best for _ in row.beams])
+        at_limit = row.generated + 1 == request.max_new_tokens
+        row.follow(
+            self._beams.advance(candidates, [at_limit or each.token in request.end_tokens for each in candidates])
+        )
+        if self._beams.done:
+            _, tokens, path = self._beams.finished[0]
+            cut = len(tokens) == request.max_new_tokens and (forced or tokens[-1] not in request.end_tokens)
+            mass = (
+                torch.stack([step[beam] for step, beam in zip(self._mass, path, strict=False)])
+                if self._mass and path
+                else None
+            )
+            gates = [step[beam] for step, beam in zip(self._gates, path, strict=False)] or None
+            self.done, self.result = True, Generation(list(tokens), "length" if cut else "stop", mass, gates)
 
 
 class _Lockstep(Job):
     def __init__(self, request: Lockstep, model: Model) -> None:
         self._choose, self._shape = request.choose, model.shape
-        self._live = [_Row(row, model) for row in request.rows]
+        self._live = [Row(row, model) for row in request.rows]
         self.streams = [stream for row in self._live for stream in row.streams]
 
     def read(self, batch: Batch) -> list[Choice]:
-        return [row.read(batch, keep_scores=True) for row in self._live]
+        return [choice for row in self._live for choice in row.read(batch, keep_scores=True)]
 
     def record(self, outputs: Outputs) -> None:
-        _, scores, logits = zip(*(next(outputs.picks) for _ in self._live), strict=True)
+        _, scores, logits, _ = zip(*(next(outputs.picks) for row in self._live for _ in row.beams), strict=True)
         with torch.inference_mode(False), torch.no_grad():  # the caller may keep these tensors and change them
-            tokens = self._choose(torch.stack(scores), torch.stack(logits).float())
+            answers = self._choose(torch.stack(scores), torch.stack(logits).float())
         live = []
-        for row, token in zip(self._live, tokens, strict=True):
-            if token is not None:
-                row.append(token)
-                if len(row.tokens) == row.request.max_new_tokens:
-                    full = max(stream.origin + stream.length for stream in row.streams) + 1 >= self._shape.context
-                    limit = self._shape.context_limit if full else f"the {len(row.tokens):,} tokens that memory holds"
+        for row, moves in zip(self._live, answers, strict=True):
+            if moves is not None:
+                row.follow(moves)
+                if row.generated == row.request.max_new_tokens:
+                    full = max(stream.origin + len(stream.tokens) for stream in row.streams) >= self._shape.context
+                    limit = self._shape.context_limit if full else f"the {row.generated:,} tokens that memory holds"
                     raise FaithsumError(f"generation ran past {limit}")
                 live.append(row)
         self._live, self.done = live, not live
@@ -131,34 +144,37 @@ class _Lockstep(Job):
 
 class _Scoring(Job):
     def __init__(self, request: Score, model: Model, logit_rows: int) -> None:
-        _check(model, request.prompt, len(request.continuation))
-        _check(model, request.continuation, 0)
-        self._request, self._model, self._logit_rows = request, model, logit_rows
+        check_fit(model, request.prompt, len(request.continuation))
+        check_fit(model, request.continuation, 0)
+        self._request, self._logit_rows = request, logit_rows
         tokens, last = [*request.prompt, *request.continuation[:-1]], len(request.prompt) - 1
         shared = last if request.hidden_from is None else min(last, request.hidden_from)
         hidden = [(start, min(end, shared)) for start, end in request.hidden if start < shared]
-        self.streams = [Stream(tokens, len(tokens), last, shared, 0, request.pooling, hidden, request.keep)]
+        self._source = source_stream(model, request.source, request.pooling)
+        pooling = None if self._source else request.pooling
+        self._stream = Stream(tokens, len(tokens), last, shared, 0, pooling, hidden, request.keep)
+        self.streams = [self._source, self._stream] if self._source else [self._stream]
         self._parts: list[Tensor] = []
         self._scored = 0
-        self._rows = slice(0, 0)
+        self._rows = range(0)
 
     def read(self, batch: Batch) -> list[Choice]:
         # A pooled row has a partial result for each piece of sentences, so it takes that much of the step's room.
         pooling = self._request.pooling
         cost = 1 + len(pooling.sentences) // PIECE_SENTENCES if pooling else 1
         count = min(len(self._request.continuation) - self._scored, max(1, batch.room // cost))
-        first = batch.read(self.streams, count)
+        first = batch.read([self._stream], count, self._source)
         batch.room -= (cost - 1) * count
-        self._rows = slice(first, first + count)
+        self._rows = range(first, first + count)
         return []
 
     def record(self, outputs: Outputs) -> None:
-        request, count = self._request, self._rows.stop - self._rows.start
+        request, count = self._request, len(self._rows)
         if request.pooling and outputs.mass is not None:
-            self._parts.append(outputs.mass[self._rows, : len(request.pooling.sentences)])
+            self._parts.append(outputs.mass[self._rows.start : self._rows.stop, : len(request.pooling.sentences)])
         else:
             targets = request.continuation[self._scored : self._scored + count]
-            self._parts.append(log_odds(self._model, outputs.hidden[self._rows], targets, self._logit_rows))
+            self._parts.append(log_odds(outputs.logits, self._rows, targets, self._logit_rows))
         self._scored += count
         if self._scored == len(request.continuation):
             self.done, self.result = True, torch.cat(self._parts)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic
 
 import torch
@@ -138,9 +139,12 @@ class Run(Generic[Result]):
             reading.append(job)
         self._store.reserve(self.cache.free.top)
         step = batch.step(self._model, self._store)
-        hidden = self._model.forward(step)
-        picks = choose(self._model, hidden, step.early, choices, self._limits.logit_rows)
-        outputs = jobs.Outputs(hidden, None if step.mass is None else step.mass.cpu(), picks)
+        if step is None:
+            return
+        logits = partial(self._model.step_logits, step, self._model.forward(step))
+        picks = choose(self._model, logits, step.early, choices, self._limits.logit_rows)
+        gates = None if step.cross is None or step.cross.gates is None else step.cross.gates.tolist()
+        outputs = jobs.Outputs(logits, None if step.mass is None else step.mass.cpu(), gates, picks)
         for job in reading:
             job.record(outputs)
 

@@ -3,6 +3,7 @@
 import os
 import re
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -73,7 +74,8 @@ class Store:
     def reserve(self, slots: int) -> None:
         heads, held, dim = self.keys[0].shape
         if slots > held:
-            size = min(self._capacity, max(slots, 4 * held))
+            # On the CPU a page costs nothing until it is written, so generous room saves copying.
+            size = min(self._capacity, max(slots, 4 * held) if self.keys[0].is_cuda else 32 * slots)
             for layers in (self.keys, self.values):
                 for layer, old in enumerate(layers):
                     layers[layer] = old.new_empty(heads, size, dim)
@@ -81,3 +83,11 @@ class Store:
             if self.keys[0].is_cuda and held:
                 torch.cuda.empty_cache()  # the old blocks are too small to be used again
         self._used = max(self._used, slots)
+
+    def copy(self, origins: np.ndarray, targets: np.ndarray) -> None:
+        heads, held, dim = self.keys[0].shape
+        rows = np.stack([origins, targets])[:, None] + held * np.arange(heads)[:, None]
+        origin_rows, target_rows = torch.from_numpy(rows.reshape(2, -1)).to(self.keys[0].device)
+        for cache in (*self.keys, *self.values):
+            flat = cache.view(-1, dim)
+            flat.index_copy_(0, target_rows, flat.index_select(0, origin_rows))

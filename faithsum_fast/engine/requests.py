@@ -20,6 +20,7 @@ class Rule:
     # The paper contrasts logits and penalises generated tokens; transformers contrasts log-probabilities
     # and penalises the prompt too. Without a penalty they pick the same token.
     convention: Literal["paper", "transformers"] = "paper"
+    log_probabilities: bool = False  # in place of logits, before the penalty, as beam search has it
 
 
 @dataclass(frozen=True)
@@ -35,24 +36,42 @@ class Generate:
     rule: Rule = Rule()
     pooling: Pooling | None = None
     keep: bool = False  # hold the prompt in the cache for the recipe's later requests
+    source: Sequence[int] | None = None  # for an encoder; `prompt` is then the start token, and `pooling` reads this
+    beams: int = 1  # more need a Search or a Lockstep, and no negative prompt
+
+
+@dataclass(frozen=True)
+class Search:
+    """Beam search with transformers' rules. Its result is the best Generation."""
+
+    generate: Generate
+    no_repeat_ngram_size: int = 0
+    length_penalty: float = 1.0
+    early_stopping: bool | str = False
+    forced_first: Sequence[int] = ()
+    forced_last: Sequence[int] = ()  # at the limit of new tokens
+
+
+Move = tuple[int, int]  # a beam to continue, and its next token
 
 
 class Generation(NamedTuple):
     tokens: list[int]
     finish_reason: Literal["stop", "length"]
     mass: Tensor | None  # [tokens, sentences]; row t is the query that predicted token t
+    gates: list[float] | None = None  # PROM's, for each token
 
 
 @dataclass(frozen=True)
 class Lockstep:
     """Rows that advance together while the caller picks their tokens. Its result is None.
 
-    `choose` gets the scores and the raw logits, each [live rows, vocabulary] in fp32. It returns a token for
-    each of those rows, or None to end the row.
+    `choose` gets the scores and the raw logits, each [live rows · beams, vocabulary] in fp32. For each of
+    those rows it returns a Move for every beam, or None to end the row.
     """
 
     rows: Sequence[Generate]
-    choose: Callable[[Tensor, Tensor], Sequence[int | None]]
+    choose: Callable[[Tensor, Tensor], Sequence[Sequence[Move] | None]]
 
 
 @dataclass(frozen=True)
@@ -66,11 +85,13 @@ class Score:
     hidden: Sequence[tuple[int, int]] = ()
     hidden_from: int | None = None
     keep: bool = False
+    source: Sequence[int] | None = None  # as in Generate
 
 
-Request = Generate | Lockstep | Score
+Request = Generate | Search | Lockstep | Score
 
 Result = TypeVar("Result")
-# A recipe yields a list of requests and is sent their results: a Generation for Generate; for Score, the mass
-# [continuation, sentences] or the log-odds [continuation]. A request that cannot run is raised in it.
+# A recipe yields a list of requests and is sent their results: a Generation for Generate and Search; for
+# Score, the mass [continuation, sentences] or the log-odds [continuation].
+# A request that cannot run is raised in it.
 Recipe = Generator[Sequence[Request], list[Any], Result]

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
 
 from faithsum_fast.engine.cache import Lease, PrefixCache
 from faithsum_fast.engine.memory import Store
-from faithsum_fast.models.base import Model, Step
+from faithsum_fast.models.base import Cross, Model, Source, Step
 from faithsum_fast.ops.attention_plan import AttentionPlan, Pooling, Reader, Span, clip, slots_of
 from faithsum_fast.ops.layer_steps import Slots
 
@@ -54,6 +55,27 @@ class Stream:
         reader = Reader(position, count, self.lease.spans if unmasked else self._visible, pooling)
         return Chunk(reader, self.tokens[start : self.computed], clip(self.lease.spans, position, position + count))
 
+    def become(self, other: "Stream") -> "Copy":
+        """Takes over another beam's tokens. Only the keys after the last token that they share need copying."""
+        pairs = enumerate(zip(self.tokens[self.shared :], other.tokens[self.shared :], strict=True), self.shared)
+        same = next((index for index, (ours, theirs) in pairs if ours != theirs), self.computed)
+        self.tokens[same:] = other.tokens[same:]
+        return clip(other.lease.spans, same, self.computed), clip(self.lease.spans, same, self.computed)
+
+
+class SourceStream(Stream):
+    """An encoder's input. Each of its keys depends on all its tokens, so it is computed whole and shares nothing."""
+
+    def __init__(self, tokens: Sequence[int], pooling: Pooling | None) -> None:
+        super().__init__(list(tokens), len(tokens), read_from=len(tokens), shared=0, pooling=pooling)
+
+    @cached_property
+    def source(self) -> Source:
+        return Source(self.tokens, self.lease.spans)
+
+
+Copy = tuple[list[Span], list[Span]]  # from, to
+
 
 @dataclass
 class Chunk:
@@ -67,38 +89,56 @@ class Batch:
         self.room = budget  # tokens that may still be added, though decoding rows are always let in
         self.reads = 0
         self.early_layers: set[int] = set()
+        self.copies: list[Copy] = []
+        self._new_sources: list[Source] = []
+        self._cross: list[tuple[Source, Reader]] = []
         self._families: list[list[Chunk]] = []
         self._prefill: list[Chunk] = []
 
     def prefill(self, stream: Stream) -> bool:
         """Adds as much of the stream's prefill as there is room for; True once it is all in."""
+        if isinstance(stream, SourceStream) and stream.prefill_left and self.room > 0:
+            self._new_sources.append(stream.source)
+            stream.computed, self.room = stream.length, self.room - stream.length
         while stream.prefill_left and self.room > 0:
             self._prefill.append(stream.advance(min(stream.prefill_left, self.room)))
             self.room -= self._prefill[-1].reader.queries
         return not stream.prefill_left
 
-    def read(self, family: Sequence[Stream], count: int = 1) -> int:
+    def read(self, family: Sequence[Stream], count: int = 1, source: SourceStream | None = None) -> int:
         """Adds `count` tokens of each stream, and returns the row of the first."""
         first = self.reads
         self._families.append([stream.advance(count) for stream in family])
+        if source is not None:
+            reader = Reader.seeing_all(count * len(family), source.lease.spans, source.pooling)
+            self._cross.append((source.source, reader))
         self.reads += count * len(family)
         self.room -= count * len(family)
         return first
 
-    def step(self, model: Model, store: Store) -> Step:
-        device = model.device
+    def step(self, model: Model, store: Store) -> Step | None:
+        """Puts in the store what the step reads. None if encoding was all there was to do."""
+        if self._new_sources:
+            model.encode(self._new_sources, store.keys, store.values)
+        origins, targets = ([span for copy in self.copies for span in copy[side]] for side in (0, 1))
+        if origins:
+            store.copy(slots_of(origins), slots_of(targets))
+        chunks, device = [chunk for family in self._families for chunk in family] + self._prefill, model.device
+        if not chunks:
+            return None
 
-        def plan(families: list[list[Chunk]]) -> AttentionPlan | None:
-            readers = [[chunk.reader for chunk in family] for family in families]
-            return AttentionPlan(readers, model.shape.heads, model.shape.kv_heads, device) if readers else None
+        def plan(families: list[list[Reader]]) -> AttentionPlan | None:
+            return AttentionPlan(families, model.shape.heads, model.shape.kv_heads, device) if families else None
 
-        chunks = [chunk for family in self._families for chunk in family] + self._prefill
         tokens = [token for chunk in chunks for token in chunk.tokens]
         positions = [position for chunk in chunks for position in range(chunk.reader.position, chunk.reader.end)]
         inputs = torch.from_numpy(np.array([tokens, positions])).to(device)
         slots = Slots(slots_of([span for chunk in chunks for span in chunk.slots]), device)
-        read, prefill = plan(self._families), plan([[chunk] for chunk in self._prefill])
-        mass = None
-        if read and read.mass_width:
-            mass = torch.zeros(read.rows, read.mass_width, dtype=torch.float32, device=device)
-        return Step(inputs[0], inputs[1], slots, store.keys, store.values, read, prefill, mass, self.early_layers)
+        read = plan([[chunk.reader for chunk in family] for family in self._families])
+        prefill = plan([[chunk.reader] for chunk in self._prefill])
+        step = Step(inputs[0], inputs[1], slots, store.keys, store.values, read, prefill, None, self.early_layers)
+        if cross := plan([[reader] for _, reader in self._cross]):
+            step.cross = Cross(cross, [source for source, reader in self._cross for _ in range(reader.queries)])
+        if (pooled := cross or read) and pooled.mass_width:
+            step.mass = torch.zeros(pooled.rows, pooled.mass_width, dtype=torch.float32, device=device)
+        return step

@@ -28,9 +28,7 @@ def result_for(
     name = default_id if row.get("id") is None else row["id"]
     result = Summary(name, row, dict(settings))
     try:
-        if isinstance(item, Unreadable):
-            raise FaithsumError(item.error)
-        document = _document(row)
+        document = document_of(item if isinstance(item, Unreadable) else row)
         result.spans = [list(span) for span in document.spans]
         if isinstance(document.text, FileText) and "\r" in document.text:
             document = Document.split(re.sub("\r\n?", "\n", document.text))  # the same sentences
@@ -40,7 +38,9 @@ def result_for(
     return result
 
 
-def _document(row: Mapping[str, Any]) -> Document:
+def document_of(row: Mapping[str, Any] | Unreadable) -> Document:
+    if isinstance(row, Unreadable):
+        raise FaithsumError(row.error)
     text, sentences = row.get("document"), row.get("sentences")
     if text is None and sentences is None:
         raise FaithsumError(f"the row has no `document` or `sentences`; its fields are: {', '.join(map(str, row))}")

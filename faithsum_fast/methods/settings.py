@@ -17,7 +17,19 @@ SOURCES = (*CITE_SOURCES, "generative")
 ATTENTION_LAYERS = ("all", "last")
 PRESETS = ("paper",)
 PAPER_PENALISES = ("cad", "dola", "attribution-cd", "attribution-cd-mask")
-CITE_OPTIONS = ("attribution", "attention_layers", "style", "instruction", "key_sentences", "show_prompts")
+LONG = ("error", "truncate")
+CITE_OPTIONS = ("attribution", "attention_layers", "style", "instruction", "key_sentences", "long", "show_prompts")
+# Options that apply to one kind of model. The other kind takes each only at the value that it has anyway.
+PROMPT_OPTIONS = {"method": "plain"} | dict.fromkeys(
+    ("style", "instruction", "alpha", "alpha_floor", "dola_layers", "preset")
+)
+BART_OPTIONS = {
+    "num_beams": 1,
+    "length_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "early_stopping": False,
+    "long": "error",
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +47,11 @@ class Settings:
     max_new_tokens: int = 128
     min_new_tokens: int = 0
     preset: str | None = None
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+    early_stopping: bool | str = False
+    long: str = "error"
     show_prompts: bool = False
 
     @classmethod
@@ -60,6 +77,11 @@ class Settings:
         if self.preset is not None:
             check_choice("preset", self.preset, PRESETS)
             check_choice("style with the paper's preset", self.style, ("xsum", "ccsum", "cnndm"))
+        check_choice("long", self.long, LONG)
+        if not isinstance(self.early_stopping, bool) and self.early_stopping != "never":
+            raise FaithsumError(f"early_stopping must be True, False or 'never', not {self.early_stopping!r}")
+        check_count("num_beams", self.num_beams, 1)
+        check_count("no_repeat_ngram_size", self.no_repeat_ngram_size, 0)
         check_count("key_sentences", self.key_sentences, 1)
         check_count("max_new_tokens", self.max_new_tokens, 1)
         check_count("min_new_tokens", self.min_new_tokens, 0)
@@ -67,7 +89,7 @@ class Settings:
             raise FaithsumError(
                 f"min_new_tokens ({self.min_new_tokens}) exceeds max_new_tokens ({self.max_new_tokens})"
             )
-        for name in ("alpha", "alpha_floor", "repetition_penalty"):
+        for name in ("alpha", "alpha_floor", "repetition_penalty", "length_penalty"):
             value = getattr(self, name)
             if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
                 raise FaithsumError(f"{name} must be a finite number, not {value!r}")
@@ -81,9 +103,16 @@ class Settings:
         style = STYLES[self.style]
         return style if self.instruction is None else style.instructed(self.instruction)
 
-    def record(self, names: Collection[str] | None = None) -> dict[str, Any]:
+    def record(self, citing: bool, leaving_out: Collection[str]) -> dict[str, Any]:
         """For a result row: what can change the answer."""
-        return {k: v for k, v in asdict(self).items() if k != "show_prompts" and (names is None or k in names)}
+        shown = {name: value for name, value in asdict(self).items() if name not in (*leaving_out, "show_prompts")}
+        return {name: value for name, value in shown.items() if not citing or name in CITE_OPTIONS}
+
+
+def refuse_options(options: Mapping[str, Any], inapplicable: Mapping[str, Any], models: str) -> None:
+    for name, harmless in inapplicable.items():
+        if options.get(name) not in (None, harmless):
+            raise FaithsumError(f"`{name}={options[name]!r}` does not apply to {models}")
 
 
 def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:

@@ -1,7 +1,7 @@
 """What the engine and a model know of each other."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from faithsum_fast.ops.attention import Softmax, decode_attention, prefill_attention
-from faithsum_fast.ops.attention_plan import AttentionPlan
+from faithsum_fast.ops.attention_plan import AttentionPlan, Span
 from faithsum_fast.ops.layer_steps import Slots
+from faithsum_fast.ops.linear import Linear
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,25 @@ def context_of(config: Any) -> int:
     return context
 
 
+@dataclass(eq=False)
+class Source:
+    """The input of an encoder. The cache holds its cross-attention keys and values, once for all who read it."""
+
+    tokens: Sequence[int]
+    spans: Sequence[Span]
+    for_copying: Any = None  # what PROM keeps of the encoder's states
+
+
+@dataclass
+class Cross:
+    """What a step's rows read of their sources."""
+
+    plan: AttentionPlan
+    sources: list[Source]  # of each row
+    key_weights: Tensor | None = None  # PROM's: [rows, source positions]
+    gates: Tensor | None = None  # PROM's: [rows]
+
+
 @dataclass
 class Step:
     """One forward pass over packed tokens. The rows whose output is read come first."""
@@ -62,6 +82,7 @@ class Step:
     prefill: AttentionPlan | None
     mass: Tensor | None = None  # [read rows, sentences]
     early_layers: Collection[int] = ()
+    cross: Cross | None = None
     early: dict[int, Tensor] = field(default_factory=dict)  # the residual stream after that many blocks, at read rows
 
     @property
@@ -77,6 +98,12 @@ class Step:
         if self.prefill and query.shape[0] > reads:
             outputs.append(prefill_attention(query[reads:], keys, values, self.prefill, softmax))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def linear_of(*modules: Any, float_out: bool = False) -> Linear:
+    """One product for torch's linear layers that read the same input."""
+    layers = [(module.weight.detach(), None if module.bias is None else module.bias.detach()) for module in modules]
+    return Linear(*layers, float_out=float_out)
 
 
 class Model(ABC):
@@ -96,3 +123,11 @@ class Model(ABC):
     def logits(self, hidden: Tensor) -> Tensor:
         """The output layer and whatever the model does after it."""
         return self.project(hidden)
+
+    def step_logits(self, step: Step, hidden: Tensor, rows: Sequence[int]) -> Tensor:
+        """The logits of these rows of a step, whose `forward` returned hidden."""
+        return self.logits(hidden[list(rows)])
+
+    def encode(self, sources: Sequence[Source], keys: list[Tensor], values: list[Tensor]) -> None:
+        """Stores the sources' cross-attention keys and values in the caches of each decoder layer."""
+        raise NotImplementedError(f"{type(self).__name__} has no encoder")

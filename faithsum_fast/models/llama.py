@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from faithsum_fast.models.base import Model, Shape, Step, context_of, has_long_rope
+from faithsum_fast.models.base import Model, Shape, Step, context_of, has_long_rope, linear_of
 from faithsum_fast.ops.attention import NO_WINDOW, Softmax
 from faithsum_fast.ops.layer_steps import HeadNorms, add_norm, gated_silu, rotate_and_store
-from faithsum_fast.ops.linear import Linear
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -22,20 +21,15 @@ def is_llama_like(model: Any) -> bool:
     )
 
 
-def _linear(*modules: Any, float_out: bool = False) -> Linear:
-    layers = [(module.weight.detach(), None if module.bias is None else module.bias.detach()) for module in modules]
-    return Linear(*layers, float_out=float_out)
-
-
 class _Block:
     def __init__(self, block: Any, config: Any) -> None:
         attention, mlp = block.self_attn, block.mlp
         self.attention_norm = block.input_layernorm.weight.detach()
-        self.query_key_value = _linear(attention.q_proj, attention.k_proj, attention.v_proj)
-        self.attention_out = _linear(attention.o_proj)
+        self.query_key_value = linear_of(attention.q_proj, attention.k_proj, attention.v_proj)
+        self.attention_out = linear_of(attention.o_proj)
         self.mlp_norm = block.post_attention_layernorm.weight.detach()
-        self.gate_up = _linear(mlp.gate_proj, mlp.up_proj)
-        self.down = _linear(mlp.down_proj)
+        self.gate_up = linear_of(mlp.gate_proj, mlp.up_proj)
+        self.down = linear_of(mlp.down_proj)
         self.head_norms = None
         if config.model_type == "qwen3":
             weights = attention.q_norm.weight.detach(), attention.k_norm.weight.detach()
@@ -52,7 +46,7 @@ class Llama(Model):
         self._embedding = body.embed_tokens.weight.detach()
         self._blocks = [_Block(block, config) for block in body.layers[: config.num_hidden_layers]]
         self._norm, self._eps = body.norm.weight.detach(), config.rms_norm_eps
-        self._head = _linear(model.lm_head, float_out=True)
+        self._head = linear_of(model.lm_head, float_out=True)
         self.dtype, self.device = self._embedding.dtype, self._embedding.device
         # The frequencies carry the config's rotary scaling, such as Llama 3.1's.
         rotary = body.rotary_emb

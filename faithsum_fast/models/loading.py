@@ -8,9 +8,16 @@ from typing import Any
 import torch
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from safetensors import SafetensorError
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+)
 
 from faithsum_fast.errors import FaithsumError
+from faithsum_fast.models.bart import is_bart
 from faithsum_fast.ops.backend import DTYPE_CODES
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPE_CODES}
@@ -45,10 +52,12 @@ def load(
     dtype = choose_dtype(dtype, device)
     with loading(name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise FaithsumError(f"the architecture {config.model_type} is not supported: it is not decoder-only")
+        if not is_bart(config) and (config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING):
+            raise FaithsumError(
+                f"the architecture {config.model_type} is not supported: it is not decoder-only or BART"
+            )
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = (AutoModelForSeq2SeqLM if is_bart(config) else AutoModelForCausalLM).from_pretrained(
             name, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
     if missing := sorted(report["missing_keys"]):

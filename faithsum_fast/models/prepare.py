@@ -9,8 +9,11 @@ from torch import Tensor, nn
 
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.models.adapter import Adapter
+from faithsum_fast.models.bart import Bart, is_bart
 from faithsum_fast.models.base import Model
+from faithsum_fast.models.copying import Prom
 from faithsum_fast.models.llama import Llama, is_llama_like
+from faithsum_fast.models.prom import PromForConditionalGeneration
 from faithsum_fast.ops.backend import DTYPE_CODES
 from faithsum_fast.ops.linear import product_route
 
@@ -31,6 +34,8 @@ def convert(model: Any) -> Model:
     """The given model is only read, and stays usable."""
     _refuse_unsupported(model)
     try:
+        if is_bart(model.config):
+            return Prom(model) if isinstance(model, PromForConditionalGeneration) else Bart(model)
         return Llama(model) if is_llama_like(model) else Adapter(model)
     except FaithsumError as error:
         raise FaithsumError(f"the architecture {type(model).__name__} is not supported: {error}") from error
@@ -50,8 +55,10 @@ def _refuse_unsupported(model: Any) -> None:
         raise FaithsumError("LoRA and other PEFT adapters are not supported: merge them with merge_and_unload()")
     if getattr(model.config, "quantization_config", None):
         raise FaithsumError("quantised models are not supported: load the model in float32, bfloat16 or float16")
-    if model.config.is_encoder_decoder or not model.can_generate():
-        raise FaithsumError(f"the architecture {name} is not supported: it is not a decoder-only language model")
+    if (model.config.is_encoder_decoder and not is_bart(model.config)) or not model.can_generate():
+        raise FaithsumError(
+            f"the architecture {name} is not supported: it is not a decoder-only language model or BART"
+        )
     for path, module in model.named_modules():
         _refuse_altered(path or name, module)
     for what, kinds in (
@@ -70,7 +77,7 @@ def _refuse_altered(path: str, module: nn.Module) -> None:
     """We read weights and do not call every module, so anything added to a module's work would be lost."""
     kind = type(module)
     origin = kind.__module__
-    if not origin.startswith(("torch.nn.modules.", "transformers.", "transformers_modules.")):
+    if not origin.startswith(("torch.nn.modules.", "transformers.", "transformers_modules.", "faithsum_fast.")):
         what = "LoRA" if "lora" in f"{origin}.{kind.__name__}".lower() else "quantised or custom"
         raise FaithsumError(f"{what} layers are not supported: {path} is a {origin}.{kind.__name__}")
     for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
@@ -85,7 +92,8 @@ def _refuse_altered(path: str, module: nn.Module) -> None:
 
 def _fingerprint(model: Any) -> Hashable:
     # Version counters miss writes through `.data`, which is how adapters are merged, so every byte is read.
-    parameters = [parameter.detach() for parameter in model.parameters()]
+    buffers = model.buffers(recurse=False)  # such as BART's bias on the logits
+    parameters = [tensor.detach() for tensor in (*model.parameters(), *buffers)]
     sums = torch.stack([_checksum(parameter) for parameter in parameters]).tolist()
     layout = tuple((parameter.data_ptr(), parameter.shape) for parameter in parameters)
     route = product_route(model.device, model.dtype)

@@ -30,6 +30,7 @@ def attention_twin(
     softmax: Softmax,
     layer: int = 0,
     mass: Tensor | None = None,
+    key_weights: Tensor | None = None,
 ) -> Tensor:
     """One reader at a time, with the whole attention matrix. It ignores the plan's pieces, and so tests them."""
     outputs, row, device = [], 0, query.device
@@ -41,7 +42,7 @@ def attention_twin(
         scores = torch.einsum("qhd,hkd->hqk", query[row : row + reader.queries].float(), k) * softmax.scale
         if softmax.softcap:
             scores = softmax.softcap * torch.tanh(scores / softmax.softcap)
-        distance = torch.arange(reader.position, reader.end, device=device)[:, None] - positions
+        distance = torch.tensor(reader.positions, device=device)[:, None] - positions
         weights = scores.masked_fill((distance < 0) | (distance >= softmax.window), -math.inf).softmax(-1)
         outputs.append(torch.einsum("hqk,hkd->qhd", weights, v))
         if mass is not None and reader.pooling:
@@ -49,6 +50,8 @@ def attention_twin(
             for column, (start, end) in enumerate(reader.pooling.sentences):
                 inside = (positions >= start) & (positions < end)
                 mass[row : row + reader.queries, column] += (pooled * inside).sum(-1)
+        if key_weights is not None:
+            key_weights[row : row + reader.queries, positions] += weights.mean(0)
         row += reader.queries
     return torch.cat(outputs).to(query.dtype)
 
@@ -61,11 +64,13 @@ def decode_attention(
     softmax: Softmax,
     layer: int = 0,
     mass: Tensor | None = None,
+    key_weights: Tensor | None = None,
 ) -> Tensor:
-    """Causal attention of query [rows, heads, dim] on the caches [kv_heads, capacity, dim]; returns [rows, heads, dim].
+    """Attention of query [rows, heads, dim] on the caches [kv_heads, capacity, dim]; returns [rows, heads, dim].
 
     A family's shared prefix is read once. For a reader with a Pooling, Σ_h weight[layer, h]·(softmax weight on
-    sentence s) is added to mass[row, s]; mass is [rows, plan.mass_width] in fp32.
+    sentence s) is added to mass[row, s]; mass is [rows, plan.mass_width] in fp32. The mean over heads of the softmax
+    weight on each position is added to key_weights, [rows, plan.position_end or more] in fp32.
     """
     _check(query, keys, values, plan, softmax)
     device, head_weights = query.device, None
@@ -73,20 +78,23 @@ def decode_attention(
         head_weights = plan.head_weights[layer]
         require("mass", mass, (plan.rows, plan.mass_width), torch.float32, device)
         require("head weights", head_weights, (head_weights.shape[0], plan.heads), torch.float32, device)
+    key_width = 0 if key_weights is None else max(plan.position_end, key_weights.shape[-1])
+    if key_weights is not None:
+        require("key_weights", key_weights, (plan.rows, key_width), torch.float32, device)
     backend = backend_for(device)
     if backend == TWIN:
-        return attention_twin(query, keys, values, plan, softmax, layer, mass)
+        return attention_twin(query, keys, values, plan, softmax, layer, mass, key_weights)
     out = torch.empty_like(query)
     if backend == TRITON:
         kernels = triton_kernels("attention")
         tables = plan.tables(kernels.piece_rows(query.dtype, query.shape[2]))
-        kernels.attention(query, keys, values, out, *tables, head_weights, mass, *softmax)
+        kernels.attention(query, keys, values, out, *tables, head_weights, mass, key_weights, *softmax)
     else:
         tables = plan.tables(CPU_PIECE_ROWS)
         kv_heads, capacity, dim = keys.shape
         counts = (tables.pieces.shape[0], tables.entries.shape[0], plan.rows, plan.heads, kv_heads, dim, capacity)
-        tensors = (query, keys, values, out, *tables[:-1], head_weights, mass)
-        settings = (plan.mass_width, softmax.window, softmax.scale, softmax.softcap)
+        tensors = (query, keys, values, out, *tables[:-1], head_weights, mass, key_weights)
+        settings = (plan.mass_width, key_width, softmax.window, softmax.scale, softmax.softcap)
         run_native(backend, "attention", query.dtype, *tensors, *counts, *settings)
     return out
 
@@ -96,7 +104,9 @@ def prefill_attention(query: Tensor, keys: Tensor, values: Tensor, plan: Attenti
     by_flash = backend_for(query.device) == TRITON and flash.serves(query.device, query.dtype, query.shape[-1])
     by_flash = by_flash and plan.keys <= flash.MOST_KEYS  # else a long shared prefix is better read in place
     # FlashAttention counts its window in keys, which is not positions once some are hidden.
-    if not by_flash or softmax.softcap or (softmax.window != NO_WINDOW and plan.gathered.has_gaps):
+    if by_flash and softmax.window != NO_WINDOW:
+        by_flash = plan.gathered.causal and not plan.gathered.has_gaps
+    if not by_flash or softmax.softcap:
         return decode_attention(query, keys, values, plan, softmax)
     _check(query, keys, values, plan, softmax)
     window = softmax.window if softmax.window < plan.gathered.most_keys else None

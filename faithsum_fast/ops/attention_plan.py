@@ -70,16 +70,26 @@ class Pooling:
 
 
 class Reader(NamedTuple):
-    """Consecutive queries of one stream. Each sees the spans' keys up to its own position."""
+    """Consecutive queries of one stream. Each sees the spans' keys up to its own position, or all of them."""
 
     position: int
     queries: int
     spans: Sequence[Span]  # in order of position; a gap hides those positions
     pooling: Pooling | None = None
+    causal: bool = True
+
+    @classmethod
+    def seeing_all(cls, queries: int, spans: Sequence[Span], pooling: Pooling | None = None) -> "Reader":
+        """For an encoder or cross-attention. Every query stands at the last key."""
+        return cls(spans[-1].position + spans[-1].length - 1, queries, spans, pooling, causal=False)
+
+    @property
+    def positions(self) -> Sequence[int]:
+        return range(self.position, self.end) if self.causal else [self.position] * self.queries
 
     @property
     def end(self) -> int:
-        return self.position + self.queries
+        return self.position + (self.queries if self.causal else 1)
 
 
 class Tables(NamedTuple):
@@ -103,6 +113,7 @@ class Gathered(NamedTuple):
     most_queries: int
     most_keys: int
     has_gaps: bool
+    causal: bool
 
 
 class _Task(NamedTuple):
@@ -123,6 +134,9 @@ class AttentionPlan:
         spans = [span for reader in self.readers for span in clip(reader.spans, 0, reader.end)]
         if not spans or min(span.slot for span in spans) < 0:
             raise ValueError("a plan needs keys, in slots that are not negative")
+        if len({reader.causal for reader in self.readers}) > 1:
+            raise ValueError("a plan's readers must be all causal or all not")
+        self.position_end = max(reader.end for reader in self.readers)
         self.keys = sum(span.length for span in spans)  # counted for each reader
         self.slot_end = max(span.slot + span.length for span in spans)
         self._poolings = list(dict.fromkeys(reader.pooling for reader in self.readers if reader.pooling))
@@ -143,7 +157,7 @@ class AttentionPlan:
         offsets = torch.tensor([[0, *accumulate(queries)], [0, *accumulate(keys)]], dtype=torch.int32).to(self.device)
         has_gaps = any(a.position + a.length != b.position for own in spans for a, b in pairwise(own))
         all_slots = torch.from_numpy(np.concatenate(slots)).to(self.device)
-        return Gathered(all_slots, offsets[0], offsets[1], max(queries), max(keys), has_gaps)
+        return Gathered(all_slots, offsets[0], offsets[1], max(queries), max(keys), has_gaps, self.readers[0].causal)
 
     def tables(self, piece_rows: int) -> Tables:
         """The pieces, each with at most `piece_rows` (query, head) pairs for a key head, or else one query."""
@@ -163,7 +177,7 @@ class AttentionPlan:
         for family in self.families:
             queries = []
             for reader in family:
-                queries.append([(row + i, reader.position + i) for i in range(reader.queries)])
+                queries.append(list(enumerate(reader.positions, row)))
                 row += reader.queries
             poolings = {reader.pooling for reader in family if reader.pooling}
             shared = _shared_end(family) if len(family) > 1 and len(poolings) < 2 else 0

@@ -40,11 +40,11 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, plan: Gathered, scale: f
     """
     k, v = (cache.transpose(0, 1).index_select(0, plan.slots).contiguous() for cache in (keys, values))
     packed = (query, k, v, plan.query_offsets, plan.key_offsets, plan.most_queries, plan.most_keys)
-    left = -1 if window is None else window - 1
+    left, right = -1 if window is None else window - 1, 0 if plan.causal else -1
     if provider() == "flash-attn":
         from flash_attn import flash_attn_varlen_func
 
-        return flash_attn_varlen_func(*packed, softmax_scale=scale, causal=True, window_size=(left, 0))
+        return flash_attn_varlen_func(*packed, softmax_scale=scale, causal=plan.causal, window_size=(left, right))
     return torch.ops.aten._flash_attention_forward(
-        *packed, 0.0, True, False, scale=scale, window_size_left=left, window_size_right=0
+        *packed, 0.0, plan.causal, False, scale=scale, window_size_left=left, window_size_right=right
     )[0]

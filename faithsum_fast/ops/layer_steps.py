@@ -1,5 +1,6 @@
-"""The element-wise steps of a decoder layer: norm with residual, rotary with cache write, gated activation."""
+"""The element-wise steps of a layer: norms with residual, rotary with cache write, gated activation."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,19 +23,43 @@ def add_norm_twin(residual: Tensor, update: Tensor | None, weight: Tensor, eps: 
 
 def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
     """Adds update [rows, width] into the fp32 residual in place, and returns its RMS norm in the weight's dtype."""
-    (rows, width), dtype, device = residual.shape, float_dtype("weight", weight), residual.device
+    return _run_norm("add_norm", add_norm_twin, residual, update, (weight,), eps)
+
+
+def add_layer_norm_twin(residual: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    total = residual if update is None else residual + update
+    return residual.copy_(F.layer_norm(total, weight.shape, weight.float(), bias.float(), eps)).to(
+        weight.dtype, copy=True
+    )
+
+
+def add_layer_norm(residual: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """Sets the fp32 residual [rows, width] to LayerNorm(residual + update), and returns it in the weight's dtype."""
+    return _run_norm("add_layer_norm", add_layer_norm_twin, residual, update, (weight, bias), eps)
+
+
+def _run_norm(
+    kernel: str,
+    twin: Callable[..., Tensor],
+    residual: Tensor,
+    update: Tensor | None,
+    vectors: Sequence[Tensor],
+    eps: float,
+) -> Tensor:
+    (rows, width), dtype, device = residual.shape, float_dtype("weight", vectors[0]), residual.device
     require("residual", residual, (rows, width), torch.float32, device)
-    require("weight", weight, (width,), dtype, device)
+    for vector in vectors:
+        require("weight", vector, (width,), dtype, device)
     if update is not None:
         require("update", update, (rows, width), dtype, device)
     backend = backend_for(device)
     if backend == TWIN:
-        return add_norm_twin(residual, update, weight, eps)
-    out = weight.new_empty((rows, width))
+        return twin(residual, update, *vectors, eps)
+    out = vectors[0].new_empty((rows, width))
     if backend == TRITON:
-        triton_kernels("layer_steps").add_norm(residual, update, weight, out, eps)
+        getattr(triton_kernels("layer_steps"), kernel)(residual, update, *vectors, out, eps)
     else:
-        run_native(backend, "add_norm", dtype, residual, update, weight, out, rows, width, eps)
+        run_native(backend, kernel, dtype, residual, update, *vectors, out, rows, width, eps)
     return out
 
 

@@ -20,6 +20,7 @@ class Summary:
     spans: list[list[int]] | None = field(default=None, repr=False)
     scores: list[float] | None = field(default=None, repr=False)
     key_sentences: list[int] | None = None
+    copy_gates: list[float] | None = field(default=None, repr=False)
     quotes: list[dict[str, Any]] | None = None
     citations: list[dict[str, Any]] | None = None
     prompts: dict[str, str] | None = field(default=None, repr=False)

@@ -13,6 +13,7 @@ from torch import Tensor
 from faithsum_kernels import launch
 
 SENTENCES = tl.constexpr(32)  # in a piece, at most
+KEY_RUN = tl.constexpr(128)
 NO_SCORE = tl.constexpr(-1e30)  # a running maximum before any key; finite, so differences stay defined
 
 
@@ -24,10 +25,10 @@ def _dot(a, b, total, IN_FP32: tl.constexpr):
         return tl.dot(a.to(b.dtype), b, total)
 
 
-@triton.jit(do_not_specialize=["capacity", "window"])
+@triton.jit(do_not_specialize=["key_width", "capacity", "window"])
 def _attend(
-    query, keys, values, pieces, spans, entries, sentences, partial_out, partial_lse, partial_mass,
-    capacity, window, scale, softcap,
+    query, keys, values, pieces, spans, entries, sentences, partial_out, partial_lse, partial_mass, scores,
+    key_width, capacity, window, scale, softcap,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, CAPPED: tl.constexpr, IN_FP32: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
@@ -39,8 +40,8 @@ def _attend(
     head = kv_head * GROUP + rows % GROUP
     position = tl.load(entries + 3 * entry + 1)
     dims = tl.arange(0, BLOCK_DIM)[None, :]
-    query_at = (tl.load(entries + 3 * entry).to(tl.int64) * HEADS + head) * DIM
-    q = tl.load(query + query_at[:, None] + dims, dims < DIM, 0.0)
+    query_head = tl.load(entries + 3 * entry).to(tl.int64) * HEADS + head
+    q = tl.load(query + query_head[:, None] * DIM + dims, dims < DIM, 0.0)
 
     most = tl.full([BLOCK_ROWS], NO_SCORE, tl.float32)
     total = tl.zeros([BLOCK_ROWS], tl.float32)
@@ -71,6 +72,9 @@ def _attend(
             key_position = span_position + index
             distance = position[:, None] - key_position[None, :]
             score = tl.where((index[None, :] < length) & (distance >= 0) & (distance < window), score, float("-inf"))
+            if scores is not None:
+                kept = scores + query_head[:, None] * key_width + key_position[None, :]
+                tl.store(kept, score, real[:, None] & (index[None, :] < length))
 
             new_most = tl.maximum(most, tl.max(score, 1))
             fade = tl.exp(most - new_most)
@@ -93,12 +97,16 @@ def _attend(
         tl.store(partial_mass + result[:, None] * SENTENCES + columns, mass / divisor[:, None], real[:, None])
 
 
-@triton.jit(do_not_specialize=["mass_width"], do_not_specialize_on_alignment=["head_weights"])
+@triton.jit(do_not_specialize=["mass_width", "key_width"], do_not_specialize_on_alignment=["head_weights"])
 def _merge(
-    out, mass, head_weights, pieces, entries, row_table, links, partial_out, partial_lse, partial_mass, mass_width,
+    out, mass, key_weights, head_weights, pieces, entries, row_table, links,
+    partial_out, partial_lse, partial_mass, scores, mass_width, key_width,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
-    """Program (row, 0) writes the row's output; program (row, 1 + n) adds to its n-th run of 32 sentences."""
+    """Program (row, 0) writes the row's output; program (row, 1 + n) adds to its n-th run of 32 sentences.
+
+    Any programs after those each add to a run of the row's key weights.
+    """
     row = tl.program_id(0).to(tl.int64)
     first_link = tl.load(row_table + 3 * row)
     end_link = first_link + tl.load(row_table + 3 * row + 1)
@@ -112,7 +120,16 @@ def _merge(
         total = total * tl.exp(most - new_most) + tl.exp(lse - new_most)
         most = new_most
 
-    if tl.program_id(1) == 0:
+    key_run = tl.program_id(1) - 1 - (mass_width + SENTENCES - 1) // SENTENCES
+    if key_run >= 0:
+        if scores is not None:
+            keys = key_run * KEY_RUN + tl.arange(0, KEY_RUN)
+            kept = scores + (row * HEADS + heads[:, None]) * key_width + keys[None, :]
+            score = tl.load(kept, real[:, None] & (keys[None, :] < key_width), float("-inf"))
+            mean = tl.sum(tl.exp(score - most[:, None]) / total[:, None], 0) / HEADS
+            added = key_weights + row * key_width + keys
+            tl.store(added, tl.load(added, keys < key_width) + mean, keys < key_width)
+    elif tl.program_id(1) == 0:
         dims = tl.arange(0, BLOCK_DIM)[None, :]
         inside = real[:, None] & (dims < DIM)
         merged = tl.zeros([BLOCK_HEADS, BLOCK_DIM], tl.float32)
@@ -147,13 +164,16 @@ def piece_rows(dtype: torch.dtype, dim: int) -> int:
 def attention(
     query: Tensor, keys: Tensor, values: Tensor, out: Tensor,
     pieces: Tensor, spans: Tensor, entries: Tensor, row_table: Tensor, links: Tensor, sentences: Tensor,
-    most_entries: int, head_weights: Tensor | None, mass: Tensor | None, scale: float, window: int, softcap: float,
+    most_entries: int, head_weights: Tensor | None, mass: Tensor | None, key_weights: Tensor | None,
+    scale: float, window: int, softcap: float,
 ) -> None:  # fmt: skip
     (rows, heads, dim), (kv_heads, capacity, _) = query.shape, keys.shape
     partial_out = query.new_empty((len(entries), heads, dim), dtype=torch.float32)
     partial_lse = partial_out.new_empty((len(entries), heads))
     partial_mass = None if head_weights is None else partial_out.new_empty((len(entries), heads, SENTENCES.value))
-    partials = partial_out, partial_lse, partial_mass
+    key_width = 0 if key_weights is None else key_weights.shape[1]
+    scores = partial_out.new_full((rows, heads, key_width), float("-inf")) if key_width else None
+    partials = partial_out, partial_lse, partial_mass, scores
     group, block_dim, exact = heads // kv_heads, max(16, triton.next_power_of_2(dim)), query.dtype == torch.float32
     block_rows = max(16, triton.next_power_of_2(most_entries * group))
     # Sized so that nothing spills. Without `maxnreg`, ptxas would spill to reach an occupancy of its own choosing.
@@ -161,14 +181,14 @@ def attention(
     block_keys = (32 if exact or dim > 128 else 64) // (2 if crowded else 1)
     launch.run(
         _attend, (len(pieces), kv_heads),
-        query, keys, values, pieces, spans, entries, sentences, *partials, capacity, window, scale, softcap,
+        query, keys, values, pieces, spans, entries, sentences, *partials, key_width, capacity, window, scale, softcap,
         HEADS=heads, GROUP=group, DIM=dim, CAPPED=softcap != 0, IN_FP32=exact or launch.INTERPRETED,
         BLOCK_ROWS=block_rows, BLOCK_KEYS=block_keys, BLOCK_DIM=block_dim,
         num_warps=8 if exact or crowded else 4, num_stages=2, maxnreg=255,
     )  # fmt: skip
     mass_width = 0 if mass is None or head_weights is None else mass.shape[1]
     launch.run(
-        _merge, (rows, 1 + triton.cdiv(mass_width, SENTENCES.value)),
-        out, mass, head_weights, pieces, entries, row_table, links, *partials, mass_width,
+        _merge, (rows, 1 + triton.cdiv(mass_width, SENTENCES.value) + triton.cdiv(key_width, KEY_RUN.value)),
+        out, mass, key_weights, head_weights, pieces, entries, row_table, links, *partials, mass_width, key_width,
         HEADS=heads, DIM=dim, BLOCK_HEADS=triton.next_power_of_2(heads), BLOCK_DIM=block_dim, num_warps=4,
     )  # fmt: skip

@@ -22,9 +22,34 @@ def _add_norm(residual, update, weight, out, width, eps, BLOCK: tl.constexpr):
 
 def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, out: Tensor, eps: float) -> None:
     rows, width = residual.shape
+    launch.run(_add_norm, (rows,), residual, update, weight, out, width, eps, **_whole_row(width))
+
+
+@triton.jit
+def _add_layer_norm(residual, update, weight, bias, out, width, eps, BLOCK: tl.constexpr):
+    columns = tl.arange(0, BLOCK)
+    inside = columns < width
+    at = tl.program_id(0).to(tl.int64) * width + columns
+    x = tl.load(residual + at, inside, 0.0)
+    if update is not None:
+        x += tl.load(update + at, inside, 0.0).to(tl.float32)
+    x = tl.where(inside, x - tl.sum(x) / width, 0.0)
+    x *= tl.load(weight + columns, inside, 0.0).to(tl.float32) / tl.sqrt(tl.sum(x * x) / width + eps)
+    x += tl.load(bias + columns, inside, 0.0).to(tl.float32)
+    tl.store(residual + at, x, inside)
+    tl.store(out + at, x, inside)
+
+
+def add_layer_norm(
+    residual: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, out: Tensor, eps: float
+) -> None:
+    rows, width = residual.shape
+    launch.run(_add_layer_norm, (rows,), residual, update, weight, bias, out, width, eps, **_whole_row(width))
+
+
+def _whole_row(width: int) -> dict[str, int]:
     block = triton.next_power_of_2(width)
-    warps = min(16, max(1, block // 512))
-    launch.run(_add_norm, (rows,), residual, update, weight, out, width, eps, BLOCK=block, num_warps=warps)
+    return {"BLOCK": block, "num_warps": min(16, max(1, block // 512))}
 
 
 @triton.jit

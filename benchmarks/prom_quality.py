@@ -1,0 +1,93 @@
+"""Scores BART and PROM models on unseen articles, beside lead-3: python -m benchmarks.prom_quality --help"""
+
+import argparse
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from rouge_score.rouge_scorer import RougeScorer
+from sklearn.metrics import roc_auc_score
+from transformers import AutoTokenizer
+
+from benchmarks.articles import SAMPLES, read_articles
+from faithsum_fast import Summarizer
+from faithsum_fast.models.loading import load
+from faithsum_fast.prom.examples import PREFIX, copy_labels, encode
+from faithsum_fast.text.sentences import Document
+
+ROUGES = ("rouge1", "rouge2", "rougeLsum")
+RESAMPLES = 2000
+
+
+def copied_bigram_f1(tokenizer: Any, source: str, reference: str, summary: str) -> float:
+    """How well the summary's bigrams from the source match the reference's."""
+    encoded = tokenizer([PREFIX + " ".join(text.split()) for text in (source, reference, summary)], verbose=False)
+    given, wanted, written = (set(pairwise(ids[1:-1])) for ids in encoded.input_ids)
+    wanted, written = wanted & given, written & given
+    return 2 * len(wanted & written) / max(1, len(wanted) + len(written))
+
+
+def scores(tokenizer: Any, sources: Sequence[str], references: Sequence[str], summaries: Sequence[str]) -> np.ndarray:
+    """[articles, 4]: the ROUGE F1s with stemming, and copied-bigram F1."""
+    scorer, rows = RougeScorer(ROUGES, use_stemmer=True), []
+    for source, *texts in zip(sources, references, summaries, strict=True):
+        rouge = scorer.score(*("\n".join(Document.split(text).sentences) for text in texts))
+        rows.append([*(rouge[name].fmeasure for name in ROUGES), copied_bigram_f1(tokenizer, source, *texts)])
+    return 100 * np.array(rows)
+
+
+def with_intervals(values: np.ndarray) -> str:
+    """Each column's mean, and its 95% bootstrap interval over articles."""
+    resampled = values[np.random.default_rng(0).integers(len(values), size=(RESAMPLES, len(values)))].mean(1)
+    columns = zip(values.mean(0), *np.percentile(resampled, [2.5, 97.5], axis=0), strict=True)
+    return " | ".join(f"{mean:.1f} ({low:.1f} to {high:.1f})" for mean, low, high in columns)
+
+
+@torch.inference_mode()
+def indicator_aucs(model: Any, tokenizer: Any, sources: Sequence[str], references: Sequence[str]) -> np.ndarray:
+    """[articles, 1]: how well the indicator ranks an article's tokens by their bigram copy labels."""
+    aucs, most = [], model.config.max_position_embeddings
+    for source, reference in zip(sources, references, strict=True):
+        ids, target = encode(tokenizer, source, most)[0], encode(tokenizer, reference, most)[0]
+        states = model.model.encoder(torch.tensor([ids], device=model.device))[0]
+        labels = copy_labels(ids, target, 2)
+        if 0 < sum(labels) < len(labels):
+            aucs.append([roc_auc_score(labels, model.indicators(states)[0, :, 1].tolist())])
+    return 100 * np.array(aucs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+", help="folders or hub names; the others are compared with the first")
+    parser.add_argument("--data", type=Path, default=SAMPLES, help="JSON Lines with `document` and `reference`")
+    parser.add_argument("--articles", type=int, default=200)
+    parser.add_argument("--source-tokens", type=int, default=1024, help="how much of an article every system reads")
+    args = parser.parse_args()
+
+    tokenizer = AutoTokenizer.from_pretrained(args.models[0])
+    documents, references = (read_articles(args.data, args.articles, name) for name in ("document", "reference"))
+    cut = (encode(tokenizer, text, args.source_tokens)[0][1:-1] for text in documents)
+    sources = [tokenizer.decode(ids).strip() for ids in cut]
+    leads = [" ".join(Document.split(text).sentences[:3]) for text in sources]
+    print("| System | ROUGE-1 | ROUGE-2 | ROUGE-Lsum | Copied-bigram F1 |")
+    print(f"| lead-3 | {with_intervals(scores(tokenizer, sources, references, leads))} |")
+    first = None
+    for name in args.models:
+        model, own_tokenizer = load(name, None, None)
+        results = list(Summarizer(model, own_tokenizer).summarize(sources, long="truncate"))
+        assert not any(result.error for result in results)
+        table = scores(tokenizer, sources, references, [str(result) for result in results])
+        print(f"| {name} | {with_intervals(table)} |", flush=True)
+        if first is None:
+            first = table
+        else:
+            print(f"| {name} minus {args.models[0]} | {with_intervals(table - first)} |")
+        if hasattr(model, "copy_indicator"):
+            print(f"indicator AUC of {name}: {with_intervals(indicator_aucs(model, tokenizer, sources, references))}")
+
+
+if __name__ == "__main__":
+    main()

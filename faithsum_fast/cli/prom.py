@@ -1,0 +1,124 @@
+"""faithsum prom"""
+
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+from tqdm import tqdm
+
+from faithsum_fast.cli.common import refusals
+from faithsum_fast.errors import FaithsumError
+from faithsum_fast.results.terminal import printable
+
+_FILE = click.Path(exists=True, dir_okay=False)
+_COUNT = click.IntRange(1)
+option = partial(click.option, show_default=True)
+
+
+@click.group()
+def prom() -> None:
+    """Make data for PROM, train it, or import its authors' checkpoints."""
+
+
+@prom.command()
+@click.argument("files", nargs=-1, required=True, type=_FILE)
+@option("-o", "--output", required=True, type=click.Path(dir_okay=False, path_type=Path), help="Write JSON Lines here.")
+@option("--overwrite", is_flag=True, help="Replace an existing output file.")
+@option(
+    "--set", "sets", multiple=True, default=["natural", "chunked"], type=click.Choice(["natural", "chunked", "lead"])
+)
+@option("--min-density", default=3.0, type=click.FloatRange(0), help="The least fragment density of a kept pair.")
+def prepare(files: tuple[str, ...], output: Path, overwrite: bool, sets: tuple[str, ...], min_density: float) -> None:
+    """Turn raw text into pre-training pairs.
+
+    A passage is a JSON Lines row's `document` or `sentences`, or the text between blank lines of any other file.
+    """
+    from faithsum_fast.corpus.writing import check_output, open_output, write_row
+    from faithsum_fast.prom.pairs import pairs_of
+    from faithsum_fast.prom.passages import read_passages
+
+    passages = pairs = failed = 0
+    with refusals():
+        check_output(output, files, overwrite)
+        with open_output(output) as file:
+            for passage in tqdm(read_passages(files), unit=" passages", disable=None, leave=False):
+                if isinstance(passage, FaithsumError):
+                    failed += 1
+                    tqdm.write(printable(f"Error: {passage}"), file=sys.stderr)
+                    continue
+                passages += 1
+                for pair in pairs_of(passage, sets, min_density):
+                    pairs += 1
+                    write_row(file, pair)
+        if not pairs:
+            raise FaithsumError(
+                f"{passages} passages gave no pair: one needs 4 sentences and a density of {min_density}"
+            )
+    click.echo(f"{pairs} pairs from {passages} passages", err=True)
+    sys.exit(1 if failed else 0)
+
+
+@prom.command()
+@click.argument("data", type=_FILE)
+@option(
+    "-o", "--output", required=True, type=click.Path(file_okay=False, path_type=Path), help="A folder for the model."
+)
+@option("--validation", type=_FILE, help="Pairs whose loss picks the best checkpoint.")
+@option("--model", default="facebook/bart-large", help="A BART or PROM model to start from.")
+@option(
+    "--mechanism",
+    type=click.Choice(["prom", "pointer-generator", "none"]),
+    help="`none` is plain BART.  [default: prom]",
+)
+@option("--mixture", type=click.Choice(["logits", "probabilities"]), help="What the gate mixes.  [default: logits]")
+@option("--open-gate", is_flag=True, help="Start out writing what the BART model does.")
+@option("--ngram", default=2, type=_COUNT, help="The length of the phrases that copy labels mark.")
+@option("--copy-loss-weight", default=1.0, type=click.FloatRange(0), help="The weight of the indicator's loss.")
+@option("--schedule", default="multi-task", type=click.Choice(["multi-task", "two-stage"]))
+@option(
+    "--first-stage",
+    default=0.1,
+    type=click.FloatRange(0, 1),
+    help="With two-stage, the share of steps on the indicator.",
+)
+@option("--steps", default=30000, type=_COUNT)
+@option("--batch-size", default=8, type=_COUNT, help="For each process.")
+@option("--accumulate", default=1, type=_COUNT, help="Batches in a step.")
+@option("--learning-rate", default=5e-5, type=click.FloatRange(0))
+@option("--warmup-steps", default=500, type=click.IntRange(0))
+@option("--max-source-tokens", default=1024, type=click.IntRange(3))
+@option("--max-target-tokens", default=128, type=click.IntRange(3))
+@option(
+    "--precision",
+    default="float32",
+    type=click.Choice(["float32", "bfloat16", "float16"]),
+    help="16 bits are mixed with float32 weights.",
+)
+@option("--save-steps", default=1000, type=_COUNT, help="Steps between checkpoints and validations.")
+@option("--seed", default=0, type=click.IntRange(0))
+@option("--resume", is_flag=True, help="Go on from the last whole checkpoint in the output folder.")
+def train(output: Path, resume: bool, **options: Any) -> None:
+    """Train on JSON Lines whose rows have `document` and `reference`.
+
+    For several processes, run `torchrun --nproc-per-node N -m faithsum_fast prom train ...`.
+    """
+    from faithsum_fast.prom import training
+
+    with refusals():
+        training.train(training.Training(**options), output, resume)
+
+
+@prom.command("import")
+@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@option("-o", "--output", required=True, type=click.Path(file_okay=False, path_type=Path), help="A new folder.")
+@option("--tokenizer", help="A hub name or a folder, if the checkpoint has no tokenizer.")
+def import_checkpoint(folder: Path, output: Path, tokenizer: str | None) -> None:
+    """Convert a folder with the authors' config.json and pytorch_model.bin. Only tensors are loaded."""
+    from faithsum_fast.prom import importing
+
+    with refusals():
+        if output.exists() and any(output.iterdir()):
+            raise FaithsumError(f"{output} is not empty: name another folder")
+        importing.import_checkpoint(folder, output, tokenizer)

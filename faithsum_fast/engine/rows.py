@@ -1,0 +1,79 @@
+"""The streams of one generation: a single one, a contrasted pair or some beams, and the source that they read."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from faithsum_fast.engine.choosing import Choice
+from faithsum_fast.engine.requests import Generate, Move
+from faithsum_fast.engine.streams import Batch, Copy, SourceStream, Stream
+from faithsum_fast.errors import TOO_LONG, FaithsumError
+from faithsum_fast.models.base import Model
+from faithsum_fast.ops.attention_plan import Pooling
+
+
+def check_fit(model: Model, prompt: Sequence[int], new_tokens: int, origin: int = 0) -> None:
+    shape = model.shape
+    if not prompt:
+        raise FaithsumError("the prompt has no tokens")
+    if not 0 <= min(prompt) <= max(prompt) < shape.vocabulary:
+        raise FaithsumError(f"the prompt has token ids outside the model's vocabulary of {shape.vocabulary}")
+    if origin + len(prompt) + new_tokens > shape.context:
+        more = f" and {new_tokens:,} more exceed" if new_tokens else " exceeds"
+        raise FaithsumError(f"{TOO_LONG}: a prompt of {origin + len(prompt):,} tokens{more} {shape.context_limit}")
+
+
+def source_stream(model: Model, tokens: Sequence[int] | None, pooling: Pooling | None) -> SourceStream | None:
+    if tokens is None:
+        return None
+    check_fit(model, tokens, 0)
+    return SourceStream(tokens, pooling)
+
+
+class Row:
+    def __init__(self, request: Generate, model: Model) -> None:
+        def stream(prompt: Sequence[int], origin: int = 0, **more: Any) -> Stream:
+            check_fit(model, prompt, request.max_new_tokens, origin)
+            # The prompt's last token is a decoding row like any other, so a pair always moves together.
+            last = len(prompt) - 1
+            return Stream(list(prompt), last + request.max_new_tokens, last, last, origin, **more)
+
+        self.request, self.generated = request, 0
+        self.index = 0  # of its first row in the step that it last read in
+        self._source = source_stream(model, request.source, request.pooling)
+        pooling = None if self._source else request.pooling
+        self.beams = [stream(request.prompt, pooling=pooling, keep=request.keep) for _ in range(request.beams)]
+        self._negative = [] if request.negative is None else [stream(request.negative, request.negative_origin)]
+        self.streams = [*([self._source] if self._source else []), *self.beams, *self._negative]
+        self._copies: list[Copy] = []
+
+    def new_tokens(self, beam: int) -> list[int]:
+        return self.beams[beam].tokens[len(self.request.prompt) :]
+
+    def read(self, batch: Batch, keep_scores: bool = False) -> list[Choice]:
+        """One choice for each beam."""
+        request, rule = self.request, self.request.rule
+        self.index = batch.read(self.beams + self._negative, 1, self._source)
+        batch.early_layers.update(rule.dola_layers)
+        batch.copies += self._copies
+        self._copies = []
+        banned = request.end_tokens if self.generated < request.min_new_tokens else ()
+        first_seen = 0 if rule.convention == "transformers" else len(request.prompt)
+        seen = [beam.tokens[first_seen:] if rule.penalty != 1 else () for beam in self.beams]
+        return [
+            Choice(rule, self.index + i, bool(self._negative), own, banned, keep_scores) for i, own in enumerate(seen)
+        ]
+
+    def follow(self, moves: Sequence[Move]) -> None:
+        """A beam's first continuation keeps its slots. Any other takes those of a beam that has ended."""
+        unclaimed = {parent for parent, _ in moves}
+        ended, beams = [beam for index, beam in enumerate(self.beams) if index not in unclaimed], []
+        for parent, _ in moves:
+            beams.append(self.beams[parent] if parent in unclaimed else ended.pop())
+            if parent not in unclaimed:
+                self._copies.append(beams[-1].become(self.beams[parent]))
+            unclaimed.discard(parent)
+        self.beams, self.generated = beams, self.generated + 1
+        for beam, (_, token) in zip(beams, moves, strict=True):
+            beam.tokens.append(token)
+        for stream in self._negative:
+            stream.tokens.append(moves[0][1])

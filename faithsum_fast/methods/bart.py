@@ -1,0 +1,146 @@
+"""The recipes for BART and PROM, which read the bare document and decode by their generation config."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from faithsum_fast.attribution import attention, contextcite
+from faithsum_fast.engine.requests import Generate, Recipe, Rule, Score, Search
+from faithsum_fast.errors import TOO_LONG, FaithsumError
+from faithsum_fast.methods.base import Recipes, Scorer
+from faithsum_fast.methods.settings import Settings
+from faithsum_fast.models.base import Shape
+from faithsum_fast.ops.attention_plan import Pooling
+from faithsum_fast.results.summary import Summary
+from faithsum_fast.text.chat import ChatEncoder, Encoded
+from faithsum_fast.text.sentences import Document, Range
+
+INPUT_CUT = "the document was cut"  # how the warning for `long="truncate"` begins
+_FOLLOWED = ("num_beams", "length_penalty", "no_repeat_ngram_size", "early_stopping", "repetition_penalty")
+# Generation settings that would change the tokens, with the value that asks for nothing.
+_NOT_FOLLOWED = {
+    "do_sample": False,
+    "num_beam_groups": 1,
+    "guidance_scale": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "renormalize_logits": False,
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "stop_strings")),
+    **dict.fromkeys(("exponential_decay_length_penalty", "force_words_ids", "penalty_alpha", "watermarking_config")),
+}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What a checkpoint says about summarising with it."""
+
+    generation: Mapping[str, Any]  # the settings that are not None
+    prefix: str  # goes before every text; PROM is trained with a space
+
+    @classmethod
+    def of(cls, model: Any) -> "Checkpoint":
+        """The generation config, with any gaps filled by the config's older settings for summarisation."""
+        older = (getattr(model.config, "task_specific_params", None) or {}).get("summarization", {})
+        own = {name: value for name, value in vars(model.generation_config).items() if value is not None}
+        start = {"decoder_start_token_id": model.config.decoder_start_token_id}
+        return cls(start | older | own, getattr(model.config, "prefix", None) or "")
+
+    def defaults(self, max_new_tokens: int | None) -> dict[str, Any]:
+        """As options of `Summarizer`. A `max_length` or `min_length` counts the start token."""
+        config = self.generation
+        most = config.get("max_new_tokens", config.get("max_length", Settings.max_new_tokens + 1) - 1)
+        least = config.get("min_new_tokens", max(0, config.get("min_length", 0) - 1))
+        lengths = {"max_new_tokens": most, "min_new_tokens": min(least, max_new_tokens or most)}
+        return {"method": "plain", **lengths, **{name: config[name] for name in _FOLLOWED if name in config}}
+
+    def refuse_unfollowed(self) -> None:
+        for name, harmless in _NOT_FOLLOWED.items():
+            if self.generation.get(name, harmless) != harmless:
+                raise FaithsumError(f"the model's generation config sets `{name}`, which only `generate` can honour")
+
+    def tokens(self, name: str) -> list[int]:
+        ids = self.generation.get(name, [])
+        return [ids] if isinstance(ids, int) else list(ids)
+
+
+class BartRecipes(Recipes):
+    def __init__(
+        self,
+        settings: Settings,
+        encoder: ChatEncoder,
+        shape: Shape,
+        end_tokens: Collection[int],
+        checkpoint: Checkpoint,
+    ) -> None:
+        super().__init__(settings, encoder, shape, end_tokens)
+        self._checkpoint, self._start = checkpoint, checkpoint.tokens("decoder_start_token_id")
+        if encoder.tokenizer.bos_token_id is None or encoder.tokenizer.eos_token_id is None:
+            raise FaithsumError("BART's tokenizer must have a start token and an end token")
+
+    def summarize(self, document: Document, result: Summary) -> Recipe[None]:
+        settings = self.settings
+        source, sentences = self._source(document, result)
+        # transformers penalises logits when it decodes greedily, and log-probabilities when it searches.
+        searching = settings.num_beams > 1
+        rule = Rule(penalty=settings.repetition_penalty, convention="transformers", log_probabilities=searching)
+        generate = Generate(self._start, settings.max_new_tokens, settings.min_new_tokens, self._end_tokens, rule=rule)
+        pooling = Pooling(sentences, self._head_weights)
+        (final,) = yield [
+            Search(
+                replace(generate, source=source, beams=settings.num_beams, pooling=pooling),
+                settings.no_repeat_ngram_size,
+                settings.length_penalty,
+                settings.early_stopping,
+                forced_first=self._checkpoint.tokens("forced_bos_token_id"),
+                forced_last=self._checkpoint.tokens("forced_eos_token_id"),
+            )
+        ]
+        if not final.tokens:
+            raise FaithsumError("the generation settings left no token to choose")
+        scores = attention.sentence_scores(final.mass, sentences, (0, len(final.tokens)))
+        result.scores, result.key_sentences = _padded(scores, document), self._best(scores)
+        result.copy_gates = final.gates
+        self._finish(result, final, self._text(final.tokens))
+
+    def _attribute(self, document: Document, summary: str, result: Summary) -> Recipe[tuple[Encoded, Scorer]]:
+        (source, sentences), reply = self._source(document, result), self._encoded(summary)
+        answer = [self._encoder.tokenizer.bos_token_id, *reply.ids]
+        if self.settings.attribution == "attention":
+            # One token more makes the summary's last token a query.
+            pooling = Pooling(sentences, self._head_weights)
+            (mass,) = yield [Score(self._start, [*answer, 0], pooling, source=source)]
+            return reply, lambda tokens: _padded(attention.sentence_scores(mass[1:], sentences, tokens), document)
+        if self.settings.attribution != "contextcite":
+            raise FaithsumError(f"{self.settings.attribution} needs a decoder-only model: use attention or contextcite")
+        masks = contextcite.ablation_masks(len(sentences))
+        unread = [False] * (len(document.spans) - len(sentences))
+        sources = [self._wrapped(self._encoded(document.keeping([*mask, *unread]))) for mask in masks]
+        log_odds = yield from contextcite.exact_log_odds(sources, lambda ids: Score(self._start, answer, source=ids))
+        return reply, lambda tokens: _padded(contextcite.sentence_scores(masks, log_odds[:, 1:], tokens), document)
+
+    def _source(self, document: Document, result: Summary) -> tuple[list[int], list[Range]]:
+        """The encoder's input, and the tokens in it of each sentence that it holds."""
+        text, room = self._show(result, "positive", self._encoded(document.text)), self._context - 2
+        if len(text.ids) > room:
+            length = f"{len(text.ids) + 2:,} tokens"
+            if self.settings.long != "truncate":
+                raise FaithsumError(
+                    f"{TOO_LONG}: the document has {length} and the model reads {self._context:,}. "
+                    "Set `long` to `truncate` to drop its end"
+                )
+            result.warnings.append(f"{INPUT_CUT} to the first {self._context:,} of its {length}")
+        ranges = text.token_ranges(document.spans)
+        return self._wrapped(text), [(start + 1, min(end, room) + 1) for start, end in ranges if start < room]
+
+    def _encoded(self, text: str) -> Encoded:
+        prefix = self._checkpoint.prefix
+        return replace(self._encoder.encode_reply(prefix + text), message_start=len(prefix))
+
+    def _wrapped(self, text: Encoded) -> list[int]:
+        tokenizer = self._encoder.tokenizer
+        return [tokenizer.bos_token_id, *text.ids[: self._context - 2], tokenizer.eos_token_id]
+
+
+def _padded(scores: list[float], document: Document) -> list[float]:
+    """Sentences past a cut score 0."""
+    return scores + [0.0] * (len(document.spans) - len(scores))

@@ -1,0 +1,74 @@
+"""PROM on the engine: BART's forward pass with the gate and the copy mixture. models/prom.py is its plain form."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from math import gcd
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from faithsum_fast.models.bart import Bart, cross_of
+from faithsum_fast.models.base import Source, Step
+from faithsum_fast.ops.copy import Sources, copy_mixture
+
+
+class _Kept(NamedTuple):
+    """Of one source, each padded to the model's context."""
+
+    ids: Tensor  # sorted, as in Sources
+    order: Tensor
+    gate_terms: Tensor  # the gate is linear in the attended states, so each state is reduced to its term once
+    indicator: Tensor
+
+
+class Prom(Bart):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        parameters = {name: value.detach().float() for name, value in model.named_parameters() if "copy_" in name}
+        self._gate_context, self._gate_state, self._gate_input = parameters["copy_gate.weight"][0].chunk(3)
+        self._gate_bias = parameters["copy_gate.bias"]
+        self._probabilities = model.config.mixture == "probabilities"
+        self._indicator = self._weights = None
+        if model.config.mechanism == "prom":
+            self._indicator = parameters["copy_indicator.weight"][1], parameters["copy_indicator.bias"][1]
+            self._weights = torch.cat([parameters["copy_weight.weight"][0], parameters["copy_weight.bias"]])
+
+    def _remember(self, source: Source, states: Tensor) -> None:
+        states, padding = states.float(), (0, self.shape.context - len(states))
+        ids = torch.tensor([source.tokens])  # sorted on the host, so that nothing waits for the device
+        ordered = Sources.of(F.pad(ids, padding), F.pad(torch.ones_like(ids), padding), self.shape.vocabulary)
+        gate_terms = F.pad(states @ self._gate_context, padding)
+        indicator = gate_terms  # never read by a pointer-generator
+        if self._indicator is not None:
+            indicator = F.pad(torch.sigmoid(states @ self._indicator[0] + self._indicator[1]), padding)
+        source.for_copying = _Kept(
+            ordered.ids[0].to(self.device), ordered.order[0].to(self.device), gate_terms, indicator
+        )
+
+    def forward(self, step: Step) -> Tensor:
+        cross, embedded = cross_of(step), self._embedding(step.tokens, step.positions)
+        cross.key_weights = embedded.new_zeros(len(embedded), self.shape.context)
+        gate = embedded @ self._gate_input + self._gate_bias
+        hidden = self._run_decoder(step, embedded)
+        gate_terms = torch.stack([source.for_copying.gate_terms for source in cross.sources])
+        cross.gates = torch.sigmoid(gate + hidden.float() @ self._gate_state + (cross.key_weights * gate_terms).sum(1))
+        return hidden
+
+    def step_logits(self, step: Step, hidden: Tensor, rows: Sequence[int]) -> Tensor:
+        cross, rows = cross_of(step), list(rows)
+        assert cross.key_weights is not None and cross.gates is not None
+        sources = [cross.sources[row] for row in rows]
+        sharing = gcd(*(len(list(run)) for _, run in groupby(sources)))  # a document's beams, as a rule
+        ids, order, _, indicators = map(
+            torch.stack, zip(*(each.for_copying for each in sources[::sharing]), strict=True)
+        )
+        logits, attention, gates = (
+            x.unflatten(0, (-1, sharing))
+            for x in (self.logits(hidden[rows]), cross.key_weights[rows], cross.gates[rows])
+        )
+        ordered, indicator = Sources(ids, order, self.shape.vocabulary), None if self._weights is None else indicators
+        return copy_mixture(logits, attention, gates, ordered, indicator, self._weights, self._probabilities).flatten(
+            0, 1
+        )
