@@ -11,8 +11,9 @@ demo: install
 	$(BIN)/faithsum info
 	$(BIN)/faithsum summarize examples/article.txt
 
+# Threads that wait must sleep, or two test processes would spin on each other's cores.
 test: lint
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile -p no:benchmark
 
 lint: .venv/test-tools
 	$(BIN)/ruff check .

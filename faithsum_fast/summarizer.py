@@ -40,8 +40,7 @@ class Summarizer:
     def __init__(self, model: Any, tokenizer: Any) -> None:
         """Takes a loaded transformers model, which stays usable and unchanged. Later changes to it are followed."""
         prepare(model)
-        self._describe(model, tokenizer)
-        self._source = model
+        self._encoder, self._source = ChatEncoder(tokenizer, enable_thinking=False), model
 
     @classmethod
     def from_pretrained(
@@ -53,7 +52,8 @@ class Summarizer:
         """Loads a hub model or a folder. By default in bfloat16, on a GPU if there is one."""
         model, tokenizer = load(name, dtype, device)
         summarizer = cls.__new__(cls)
-        summarizer._describe(model, tokenizer)
+        summarizer._encoder = ChatEncoder(tokenizer, enable_thinking=False)
+        summarizer._describe(model)
         summarizer._source = convert(model)  # nobody else holds transformers' model, so it is let go
         return summarizer
 
@@ -87,9 +87,9 @@ class Summarizer:
             document = {**({"document": document} if isinstance(document, str) else document), "summary": summary}
         return self._run(document, options, citing=True)
 
-    def _describe(self, model: Any, tokenizer: Any) -> None:
+    def _describe(self, model: Any) -> None:
         self._name = model.config.name_or_path or type(model).__name__
-        self._encoder, self._end_tokens = ChatEncoder(tokenizer, enable_thinking=False), end_tokens(model, tokenizer)
+        self._end_tokens = end_tokens(model, self._encoder.tokenizer)
         self._checkpoint = Checkpoint.of(model) if model.config.is_encoder_decoder else None
 
     def _recipes(self, options: dict[str, Any], shape: Shape, citing: bool) -> tuple[Recipes, dict[str, Any]]:
@@ -111,7 +111,10 @@ class Summarizer:
         single = isinstance(items, str | Mapping)
         if not single and (isinstance(items, bytes) or not isinstance(items, Iterable)):
             raise FaithsumError(f"expected a text, a row or an iterable of them, not {type(items).__name__}")
-        model = self._source if isinstance(self._source, Model) else prepare(self._source)
+        model = self._source
+        if not isinstance(model, Model):
+            self._describe(model)
+            model = prepare(model)
         recipes, settings = self._recipes(options, model.shape, citing)
         record = {"model": self._name, "dtype": str(model.dtype).removeprefix("torch."), **settings}
         fill = recipes.cite if citing else recipes.summarize

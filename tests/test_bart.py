@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoTokenizer
 
 from benchmarks.formulas import lasso_scores
-from faithsum_fast import FaithsumError, Summarizer, generate, pipeline
+from faithsum_fast import ContextCiter, FaithsumError, Summarizer, generate, pipeline
 from faithsum_fast.attribution.contextcite import ablation_masks
 from faithsum_fast.engine.beams import repeating_tokens
 from faithsum_fast.engine.memory import Store
@@ -187,6 +188,34 @@ def test_options_for_the_other_kind_of_model_are_refused(llama, tokenizer, bart_
     model.generation_config.suppress_tokens = [5]
     with pytest.raises(FaithsumError, match="suppress_tokens"):
         Summarizer(model, bart_tokenizer).summarize("Text.")
+
+
+def test_an_empty_sentence_scores_nothing_with_barts_own_tokenizer():
+    model, tokenizer = tiny_bart(vocab_size=50265), AutoTokenizer.from_pretrained("facebook/bart-base")
+    row = {"sentences": ["A storm came.", "", "It left.", ""]}
+    scores = Summarizer(model, tokenizer).summarize(row, max_new_tokens=3).scores
+    assert scores[1] == scores[3] == 0 < min(scores[0], scores[2])
+
+
+def test_a_cut_that_leaves_no_sentence_costs_only_its_row(bart_tokenizer):
+    rows = ["\t" * 1100 + "Text.", "Text."]
+    blank, fine = Summarizer(tiny_bart(), bart_tokenizer).summarize(rows, long="truncate", max_new_tokens=2)
+    assert "only white space" in blank.error and fine.error is None
+
+
+def test_a_changed_generation_config_is_followed(bart_tokenizer):
+    model = tiny_bart()
+    summarizer = Summarizer(model, bart_tokenizer)
+    model.generation_config.update(min_length=4, max_length=4)
+    assert len(summarizer.summarize("Text.").token_ids) == 3
+
+
+def test_contextciter_points_to_cite(bart_tokenizer, tmp_path):
+    tiny_bart().save_pretrained(tmp_path)
+    with pytest.raises(FaithsumError, match=r"Summarizer\.cite"):
+        ContextCiter(tiny_bart(), bart_tokenizer, "Text.", "What?")
+    with pytest.raises(FaithsumError, match=r"Summarizer\.cite"):
+        ContextCiter.from_pretrained(tmp_path, "Text.", "What?")
 
 
 def test_control_tokens_in_a_document_stay_text(bart_tokenizer):

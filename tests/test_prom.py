@@ -4,6 +4,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import textwrap
 
 import pytest
 import torch
@@ -190,6 +191,23 @@ def test_two_processes(work):
     )
     assert done.returncode == 0, done.stderr
     assert (work / "out/checkpoint-6/rng_state_1.pth").exists() and (work / "out/model.safetensors").exists()
+
+
+def test_raw_text_gives_the_same_pairs_however_it_is_laid_out(work):
+    passages = [" ".join(text.split()) for text in ARTICLES[:7]]
+    (work / "lines.txt").write_text("\n".join(passages), "utf-8")
+    wrapped = (textwrap.fill(text, break_long_words=False, break_on_hyphens=False) for text in passages)
+    (work / "wrapped.txt").write_text("\n \n".join(wrapped), "utf-8")
+    for arguments in (["lines.txt", "--by-line"], ["wrapped.txt"]):
+        faithsum("prepare", *arguments, "-o", "again.jsonl", "--overwrite", "--min-density", "1.5")
+        assert (work / "again.jsonl").read_bytes() == (work / "pairs.jsonl").read_bytes()
+    (work / "huge.txt").write_text("A line.\n" * 30000)
+    assert "line 25001: the passage has over" in faithsum("prepare", "huge.txt", "-o", "none.jsonl", status=2).stderr
+
+
+def test_a_model_with_no_tokenizer_is_not_trained(work, bart):
+    bart.save_pretrained("bare")
+    assert "tokenizer" in faithsum("train", "pairs.jsonl", "--model", "bare", "-o", "out", status=2).stderr
 
 
 def test_bad_rows_are_named(work):

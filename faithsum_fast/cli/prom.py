@@ -30,7 +30,10 @@ def prom() -> None:
     "--set", "sets", multiple=True, default=["natural", "chunked"], type=click.Choice(["natural", "chunked", "lead"])
 )
 @option("--min-density", default=3.0, type=click.FloatRange(0), help="The least fragment density of a kept pair.")
-def prepare(files: tuple[str, ...], output: Path, overwrite: bool, sets: tuple[str, ...], min_density: float) -> None:
+@option("--by-line", is_flag=True, help="Take each line of a text file as a passage.")
+def prepare(
+    files: tuple[str, ...], output: Path, overwrite: bool, sets: tuple[str, ...], min_density: float, by_line: bool
+) -> None:
     """Turn raw text into pre-training pairs.
 
     A passage is a JSON Lines row's `document` or `sentences`, or the text between blank lines of any other file.
@@ -43,7 +46,7 @@ def prepare(files: tuple[str, ...], output: Path, overwrite: bool, sets: tuple[s
     with refusals():
         check_output(output, files, overwrite)
         with open_output(output) as file:
-            for passage in tqdm(read_passages(files), unit=" passages", disable=None, leave=False):
+            for passage in tqdm(read_passages(files, by_line), unit=" passages", disable=None, leave=False):
                 if isinstance(passage, FaithsumError):
                     failed += 1
                     tqdm.write(printable(f"Error: {passage}"), file=sys.stderr)

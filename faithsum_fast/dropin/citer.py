@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from faithsum_fast.attribution import contextcite
 from faithsum_fast.context_partitioner import BaseContextPartitioner, SimpleContextPartitioner
@@ -21,6 +21,11 @@ from faithsum_fast.solver import BaseSolver, LassoRegression
 from faithsum_fast.text.chat import ChatEncoder, Encoded
 from faithsum_fast.text.sentences import Document
 from faithsum_fast.text.words import split_words
+
+
+def _refuse_encoder(config: Any) -> None:
+    if config.is_encoder_decoder:
+        raise FaithsumError("ContextCiter needs a decoder-only model: for BART or PROM use Summarizer.cite")
 
 
 class ContextCiter:
@@ -44,6 +49,7 @@ class ContextCiter:
         prompt_template: str = "Context: {context}\n\nQuery: {query}",
         partitioner: BaseContextPartitioner | None = None,
     ) -> None:
+        _refuse_encoder(model.config)
         if partitioner is not None and partitioner.context != context:
             raise FaithsumError("the partitioner was built on another context")
         self.model, self.tokenizer, self.query = model, tokenizer, query
@@ -66,6 +72,7 @@ class ContextCiter:
         """`device` is a GPU if there is one, and else the CPU."""
         name, chosen = pretrained_model_name_or_path, choose_device(device)
         with loading(name):
+            _refuse_encoder(AutoConfig.from_pretrained(name, **model_kwargs or {}))  # BART would load without it
             model = AutoModelForCausalLM.from_pretrained(name, **model_kwargs or {})
             tokenizer = AutoTokenizer.from_pretrained(name, **tokenizer_kwargs or {})
         tokenizer.padding_side = "left"

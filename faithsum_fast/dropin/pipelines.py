@@ -6,12 +6,10 @@ from collections.abc import Iterable
 from dataclasses import fields
 from typing import Any
 
-from transformers import AutoTokenizer
-
 from faithsum_fast.errors import TOO_LONG, FaithsumError
 from faithsum_fast.methods.bart import INPUT_CUT
 from faithsum_fast.methods.settings import DEFAULT_MODEL, Settings
-from faithsum_fast.models.loading import choose_device, load, loading
+from faithsum_fast.models.loading import choose_device, load, load_tokenizer
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.summarizer import Summarizer
 
@@ -101,6 +99,5 @@ def pipeline(
     elif tokenizer is None:
         raise FaithsumError("a loaded model needs its `tokenizer`")
     if isinstance(tokenizer, str | os.PathLike):
-        with loading(tokenizer):
-            tokenizer = AutoTokenizer.from_pretrained(tokenizer)
+        tokenizer = load_tokenizer(tokenizer)
     return SummarizationPipeline(model, tokenizer, options)

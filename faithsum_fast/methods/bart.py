@@ -129,8 +129,12 @@ class BartRecipes(Recipes):
                     "Set `long` to `truncate` to drop its end"
                 )
             result.warnings.append(f"{INPUT_CUT} to the first {self._context:,} of its {length}")
-        ranges = text.token_ranges(document.spans)
-        return self._wrapped(text), [(start + 1, min(end, room) + 1) for start, end in ranges if start < room]
+        sentences = [
+            (start + 1, min(end, room) + 1) for start, end in text.token_ranges(document.spans) if start < room
+        ]
+        if not sentences:
+            raise FaithsumError(f"the first {self._context:,} tokens of the document are only white space")
+        return self._wrapped(text), sentences
 
     def _encoded(self, text: str) -> Encoded:
         prefix = self._checkpoint.prefix

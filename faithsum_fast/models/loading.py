@@ -56,15 +56,21 @@ def load(
             raise FaithsumError(
                 f"the architecture {config.model_type} is not supported: it is not decoder-only or BART"
             )
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = load_tokenizer(name)
         model, report = (AutoModelForSeq2SeqLM if is_bart(config) else AutoModelForCausalLM).from_pretrained(
             name, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
     if missing := sorted(report["missing_keys"]):
         raise FaithsumError(f"cannot load {name} as {type(model).__name__}: it has no weights for {missing[0]}")
+    return model.to(device), tokenizer
+
+
+def load_tokenizer(name: str | os.PathLike[str]) -> Any:
+    with loading(name):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder with no tokenizer
         raise FaithsumError(f"cannot load the model {name}: it has no tokenizer files")
-    return model.to(device), tokenizer
+    return tokenizer
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """PROM as a transformers model: BART with a phrase-level copy mechanism. docs/prom.md gives the formulas."""
 
 import math
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -128,10 +129,16 @@ class PromForConditionalGeneration(BartForConditionalGeneration):
         """BART's output, the embeddings before their norm, the last cross-attention's queries and the final states."""
         decoder = self.model.decoder
         seen: dict[str, Tensor] = {}
+        thread = get_ident()
+
+        def keep(name: str, tensor: Tensor) -> None:
+            if get_ident() == thread:  # the hooks also fire for other threads, and for DataParallel's replicas
+                seen[name] = tensor
+
         with (
-            decoder.layernorm_embedding.register_forward_pre_hook(lambda _, args: seen.update(embedded=args[0])),
-            decoder.layers[-1].encoder_attn.q_proj.register_forward_hook(lambda _, __, out: seen.update(query=out)),
-            self.lm_head.register_forward_pre_hook(lambda _, args: seen.update(state=args[0])),
+            decoder.layernorm_embedding.register_forward_pre_hook(lambda _, args: keep("embedded", args[0])),
+            decoder.layers[-1].encoder_attn.q_proj.register_forward_hook(lambda _, __, out: keep("query", out)),
+            self.lm_head.register_forward_pre_hook(lambda _, args: keep("state", args[0])),
         ):
             out = super().forward(**inputs | {"return_dict": True})
         return out, seen["embedded"], seen["query"], seen["state"]

@@ -54,7 +54,8 @@ class Pooling:
     def __post_init__(self) -> None:
         self._starts = [start for start, _ in self.sentences]
         self._ends = [end for _, end in self.sentences]
-        if self._starts != sorted(self._starts) or self._ends != sorted(self._ends):
+        reversed_range = any(start > end for start, end in self.sentences)
+        if reversed_range or self._starts != sorted(self._starts) or self._ends != sorted(self._ends):
             raise ValueError("sentences must be in order")
         if any(start < end for start, end in zip(self._starts[PIECE_SENTENCES:], self._ends, strict=False)):
             raise FaithsumError(f"more than {PIECE_SENTENCES} sentences share one token")

@@ -78,7 +78,13 @@ def copy_mixture(
     if unbuilt:
         warnings.warn("faithsum_fast was built without CUDA, so PROM uses a slow one-hot form", stacklevel=2)
     if unbuilt or backend_for(logits.device) == TWIN:
-        return copy_mixture_twin(logits, attention, gate, sources, indicator, weights, probabilities)
+
+        def alone(at: slice) -> Tensor:  # each document's one-hot matrix takes 206 MB in BART
+            own = Sources(sources.ids[at], sources.order[at], sources.vocabulary)
+            copying = None if indicator is None else indicator[at], weights, probabilities
+            return copy_mixture_twin(logits[at], attention[at], gate[at], own, *copying)
+
+        return torch.cat([alone(slice(index, index + 1)) for index in range(len(logits))])
     return torch.ops.faithsum.copy_mixture(logits, attention, gate, indicator, weights, *sources[:2], probabilities)
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import GenerationConfig
 
 from faithsum_fast.errors import FaithsumError
-from faithsum_fast.models.loading import loading
+from faithsum_fast.models.loading import load_tokenizer, loading
 from faithsum_fast.models.prom import PromConfig, PromForConditionalGeneration
 from faithsum_fast.prom.examples import PREFIX
 
@@ -33,8 +33,7 @@ def import_checkpoint(folder: Path, output: Path, tokenizer_name: str | None) ->
             raise FaithsumError(f"{folder / 'pytorch_model.bin'} is damaged or holds more than tensors") from error
     if tokenizer_name is None and not any((folder / name).exists() for name in ("vocab.json", "tokenizer.json")):
         raise FaithsumError(f"{folder} has no tokenizer: name BART's, as in --tokenizer facebook/bart-base")
-    with loading(tokenizer_name or folder):
-        tokenizer = AutoTokenizer.from_pretrained(tokenizer_name or folder)
+    tokenizer = load_tokenizer(tokenizer_name or folder)
 
     config = PromConfig(prefix=PREFIX, **{name: old[name] for name in (*_SIZES, *_TOKENS) if old.get(name) is not None})
     model, tensors = PromForConditionalGeneration(config), {_new_name(key): value for key, value in tensors.items()}

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, Trainer, TrainingArguments, set_seed
+from transformers import Trainer, TrainingArguments, set_seed
 
 from faithsum_fast.errors import FaithsumError, optional_module
-from faithsum_fast.models.loading import loading
+from faithsum_fast.models.loading import load
 from faithsum_fast.models.prom import PromForConditionalGeneration
 from faithsum_fast.prom.examples import PREFIX, Examples
 
@@ -69,9 +69,12 @@ def train(options: Training, output: Path, resume: bool) -> None:
     # With no copy labels, the validation loss is the summary's alone, and comparable between mechanisms.
     validation = Examples(Path(options.validation), tokenizer, *limits, None) if options.validation else None
 
+    arguments = _arguments(options, output)
+    if arguments.n_gpu > 1:  # Trainer would run threads on replicas, and multiply the batch size
+        raise FaithsumError("there are several GPUs: start with torchrun, or choose one with CUDA_VISIBLE_DEVICES")
     trainer = _Trainer(
         model=model,
-        args=_arguments(options, output),
+        args=arguments,
         train_dataset=examples,
         eval_dataset=validation,
         data_collator=examples.collate,
@@ -113,9 +116,7 @@ def _last_checkpoint(output: Path) -> str | None:
 
 
 def _starting_model(options: Training) -> tuple[Any, Any]:
-    with loading(options.model):
-        model = AutoModelForSeq2SeqLM.from_pretrained(options.model, dtype=torch.float32)
-        tokenizer = AutoTokenizer.from_pretrained(options.model)
+    model, tokenizer = load(options.model, torch.float32, "cpu")
     if isinstance(model, PromForConditionalGeneration):
         if options.open_gate or options.mechanism not in (None, model.config.mechanism):
             raise FaithsumError(

@@ -27,7 +27,8 @@ class Encoded:
         """For character ranges of the message, moved by `shift`, the tokens that hold any of their characters."""
         starts, ends = [start for start, _ in self.offsets], [end for _, end in self.offsets]
         shift += self.message_start
-        return [(bisect_right(ends, start + shift), bisect_left(starts, end + shift)) for start, end in spans]
+        bounds = ((bisect_right(ends, start + shift), bisect_left(starts, end + shift)) for start, end in spans)
+        return [(first, max(first, last)) for first, last in bounds]  # a trimmed space is a token of no width
 
 
 class ChatEncoder:
