@@ -24,8 +24,9 @@ def info() -> None:
     with refusals():
         cpu = torch.device("cpu")
         lines["CPU kernels"] = f"{backend_for(cpu)}, {torch.get_num_threads()} threads"
+        in_bfloat16, otherwise = product_route(cpu, torch.bfloat16), product_route(cpu, torch.float32)
         lines["CPU products"] = (
-            f"{product_route(cpu, torch.bfloat16)} in bfloat16, else {product_route(cpu, torch.float32)}"
+            otherwise if in_bfloat16 == otherwise else f"{in_bfloat16} in bfloat16, else {otherwise}"
         )
         for index in range(torch.cuda.device_count()):
             gpu = torch.device("cuda", index)
