@@ -92,8 +92,11 @@ def test_equals_model_generate(pair, plain, case):
 
     expected, found = seeded(model.generate, **detailed), seeded(generate, model, **detailed)
     assert type(found) is type(expected) and torch.equal(found.sequences, expected.sequences)
-    for name in ("scores", "logits"):
-        torch.testing.assert_close(found[name], expected[name], rtol=1e-5, atol=1e-3)  # GPT-2's logits reach -150
+    close = {"rtol": 1e-5, "atol": 1e-3}  # GPT-2's logits reach -150
+    torch.testing.assert_close(found.logits, expected.logits, **close)
+    if arguments.get("do_sample"):  # two nearly tied tokens may fall on either side of a top-k cut, so go by rank
+        found.scores, expected.scores = (torch.stack(out.scores).sort().values for out in (found, expected))
+    torch.testing.assert_close(found.scores, expected.scores, **close)
     bare = seeded(generate, model) if "stop_strings" in arguments else seeded(model.generate, custom_generate=generate)
     assert torch.equal(bare, expected.sequences)
 
