@@ -1,8 +1,8 @@
 import gc
 import weakref
 from copy import deepcopy
+from unittest.mock import Mock
 
-import httpx2 as httpx
 import pytest
 import torch
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
@@ -138,7 +138,7 @@ def test_folders_that_hold_no_usable_model(tmp_path, tokenizer):
 )
 def test_hub_refusals(monkeypatch, error, message):
     def refuse(*_, **__):
-        raise error("401", response=httpx.Response(401, request=httpx.Request("GET", "https://huggingface.co")))
+        raise error("401", response=Mock(status_code=401, headers={}))
 
     monkeypatch.setattr("transformers.utils.hub.hf_hub_download", refuse)
     with pytest.raises(FaithsumError, match=message):

@@ -102,4 +102,5 @@ def divergence(logits: Tensor, pairs: Tensor, out: Tensor, from_mixture: bool) -
 
 def _blocks(size: int) -> dict[str, int]:
     block = min(4096, triton.next_power_of_2(size))
-    return {"BLOCK": block, "num_warps": max(1, block // 256)}
+    # 16 warps can have 128 registers each. Left alone, ptxas may spill to stay at 64.
+    return {"BLOCK": block, "num_warps": max(1, block // 256), "maxnreg": 128}
