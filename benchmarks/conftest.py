@@ -52,7 +52,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--rounds", type=int, default=3)
     parser.addoption("--peer-articles", type=int, help="how many of the articles the slow references take, in all")
     parser.addoption("--bart", default="facebook/bart-large-cnn")
-    parser.addoption("--ctranslate2-batch-size", type=int, default=8)
+    parser.addoption("--ctranslate2-batch-size", type=int, default=2)
     parser.addoption("--ctranslate2-workers", type=int, default=2, help="batches at once; they share the threads")
     parser.addoption("--library-batch-size", type=int, default=1, help="for context-cite; raise it on a GPU")
 

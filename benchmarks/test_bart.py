@@ -38,6 +38,8 @@ def test_beam_search(
     notes: list[str],
 ) -> None:
     (model, tokenizer), (engine, dtype) = bart, side.split(", ")
+    threads = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(threads))  # CTranslate2 changes OpenMP's count for everyone
     if engine == "CTranslate2":
         summarize = _ctranslate2(request.getfixturevalue("converted"), dtype, model, tokenizer, request.config)
     else:
@@ -52,7 +54,8 @@ def test_beam_search(
     summaries = timed(lambda: summarize(articles), len(articles))
     assert len(summaries) == len(articles) and all(summaries)
     if turn == 0:
-        notes.append(f"{side}: {statistics.mean(map(len, tokenizer(summaries).input_ids)):.1f} tokens a summary")
+        tokens = statistics.mean(map(len, tokenizer(summaries).input_ids))
+        notes.append(f"{side}: {tokens:.1f} tokens a summary, on {threads} threads")
 
 
 def _ctranslate2(folder: Path, dtype: str, model: Any, tokenizer: Any, options: pytest.Config) -> Any:
