@@ -17,11 +17,13 @@ from faithsum_fast import Summarizer
 from faithsum_fast.models.loading import load
 
 Timer = Callable[..., Any]
+SPECULATION_BATCHES = (1, 2, 8, 32)
 
 # (slower side, faster side, goal)
 RATIOS = [
     ("attribution-cd, reference", "attribution-cd", "at least 8"),
     ("attribution-cd, tuned reference", "attribution-cd", ""),
+    *((f"no speculation, batch {n}", f"speculation, batch {n}", "at least 0.98") for n in SPECULATION_BATCHES),
     ("pooled draft", "plain", "at most 1.05"),
     ("cad", "plain", "at most 1.25"),
     ("model.generate, batch 1", "generate, batch 1", "at least 2"),
@@ -50,7 +52,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--articles", type=int, default=32)
     parser.addoption("--new-tokens", type=int, default=64)
     parser.addoption("--rounds", type=int, default=3)
-    parser.addoption("--peer-articles", type=int, help="how many of the articles the slow references take, in all")
+    parser.addoption("--reference-articles", type=int, help="how many of the articles the reference takes, in all")
+    parser.addoption("--tuned-articles", type=int, help="the same for the tuned reference")
     parser.addoption("--bart", default="facebook/bart-large-cnn")
     parser.addoption("--ctranslate2-batch-size", type=int, default=2)
     parser.addoption("--ctranslate2-workers", type=int, default=2, help="batches at once; they share the threads")

@@ -67,7 +67,9 @@ def time_pipeline(device: torch.device, tiny: bool) -> None:
     tuned = TunedReference(model, tokenizer, **lengths, batch_size=batch)
 
     def ours(texts: list[str]) -> None:
-        if errors := [result.error for result in summarizer.summarize(texts, **lengths) if result.error]:
+        # Random weights repeat themselves, which would flatter speculation.
+        results = summarizer.summarize(texts, speculate=False, **lengths)
+        if errors := [result.error for result in results if result.error]:
             raise RuntimeError(errors[0])
 
     print(f"attribution-cd, {length} tokens a document, {new_tokens} a pass. Each round: ours on {count} documents,")

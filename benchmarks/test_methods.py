@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from benchmarks.conftest import Timer
+from benchmarks.conftest import SPECULATION_BATCHES, Timer
 from benchmarks.reference import Reference
 from benchmarks.tuned_reference import TunedReference
 from faithsum_fast import Summarizer
@@ -33,7 +33,7 @@ def test_attribution_cd(
 ) -> None:
     """We take all articles in every round. The peers take a share with the same spread of lengths."""
     rounds, by_length = pytestconfig.getoption("rounds"), sorted(articles, key=len)
-    if count := pytestconfig.getoption("peer_articles"):
+    if count := pytestconfig.getoption("tuned_articles" if "tuned" in side else "reference_articles"):
         by_length = [by_length[(2 * i + 1) * len(articles) // (2 * count)] for i in range(count)]
     # Dealt back and forth, so that no round always gets the longer article.
     share = [text for i, text in enumerate(by_length) if i % (2 * rounds) in (turn, 2 * rounds - 1 - turn)]
@@ -47,6 +47,17 @@ def test_attribution_cd(
         batched = TunedReference(*tuned, **lengths, batch_size=4 if tuned[0].device.type == "cpu" else 32)
         tokens = [result.tokens for result in timed(lambda: batched.summarize_all(share), len(share))]
     assert {len(ids) for ids in tokens} == {lengths["max_new_tokens"]}
+
+
+@pytest.mark.sides(*(f"{who}, batch {n}" for n in SPECULATION_BATCHES for who in ("speculation", "no speculation")))
+def test_speculation(
+    timed: Timer, turn: int, side: str, articles: list[str], lengths: dict[str, Any], summarizer: Summarizer
+) -> None:
+    """`attribution-cd` on one batch, prefill included. Each round takes the next articles."""
+    size, speculate = int(side.split()[-1]), side.startswith("speculation")
+    batch = [articles[(turn * size + i) % len(articles)] for i in range(size)]
+    results = timed(lambda: list(summarizer.summarize(batch, speculate=speculate, **lengths)), size)
+    assert {len(result.token_ids) for result in results} == {lengths["max_new_tokens"]}
 
 
 @pytest.mark.sides("plain", "pooled draft", "cad")

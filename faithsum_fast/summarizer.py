@@ -107,7 +107,7 @@ class Summarizer:
         return BartRecipes(settings, *described, checkpoint), settings.record(citing, fixed)
 
     def _run(self, items: Any, options: dict[str, Any], citing: bool) -> Summary | Iterator[Summary]:
-        options, batch_size, memory = parse_options(options, citing)
+        options, limits = parse_options(options, citing)
         single = isinstance(items, str | Mapping)
         if not single and (isinstance(items, bytes) or not isinstance(items, Iterable)):
             raise FaithsumError(f"expected a text, a row or an iterable of them, not {type(items).__name__}")
@@ -119,7 +119,7 @@ class Summarizer:
         record = {"model": self._name, "dtype": str(model.dtype).removeprefix("torch."), **settings}
         fill = recipes.cite if citing else recipes.summarize
         work = (result_for(item, index, record, fill) for index, item in enumerate([items] if single else items))
-        results = iter(Run(model, work, Limits.of(model, batch_size, memory)))
+        results = iter(Run(model, work, Limits.of(model, **limits)))
         if not single:
             return results
         (result,) = results
@@ -128,16 +128,20 @@ class Summarizer:
         return result
 
 
-def parse_options(options: Mapping[str, Any], citing: bool) -> tuple[dict[str, Any], int | None, int | None]:
-    """Checks the keywords of `summarize` or `cite`. Returns the settings given, the batch size and the memory."""
+def parse_options(options: Mapping[str, Any], citing: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Checks the keywords of `summarize` or `cite`. Returns the settings given, and the keywords for `Limits.of`."""
     rest = dict(options)
     batch_size, memory = rest.pop("batch_size", None), rest.pop("memory", None)
     if batch_size is not None:
         check_count("batch_size", batch_size, 1)
+    speculate = None if citing else rest.pop("speculate", None)
+    if not isinstance(speculate, bool | None):
+        raise FaithsumError(f"speculate must be True or False, not {speculate!r}")
     given = {name: value for name, value in rest.items() if value is not None}
     # The default limit depends on the model, so a minimum is checked against it later.
     limit = {} if citing or "max_new_tokens" in given else {"max_new_tokens": sys.maxsize}
     settings = Settings.of(rest | limit, CITE_OPTIONS if citing else None)
     if citing:
         check_choice("attribution for citing", settings.attribution, CITE_SOURCES)
-    return given, batch_size, None if memory is None else parse_size(memory)
+    memory = None if memory is None else parse_size(memory)
+    return given, {"batch_size": batch_size, "memory": memory, "speculate": speculate is not False}

@@ -15,12 +15,13 @@ from faithsum_fast.ops.attention_plan import slots_of
 from tests.support import ARTICLES, DOCUMENTS, opening, recorded_steps
 
 LENGTHS = {"max_new_tokens": 6, "min_new_tokens": 6}
+COUNTED = LENGTHS | {"speculate": False}  # guesses would add to the tokens in a step
 
 
 def test_attribution_cd_prefills_the_document_once(llama, tokenizer):
     document, reference = opening(2, 9), Reference(llama, tokenizer)
     with recorded_steps() as steps:
-        result = Summarizer(llama, tokenizer).summarize(document, "attribution-cd", show_prompts=True, **LENGTHS)
+        result = Summarizer(llama, tokenizer).summarize(document, "attribution-cd", show_prompts=True, **COUNTED)
     draft, guided = (tokenizer(result.prompts[name]).input_ids for name in ("draft", "positive"))
     shared = reference.sentence_tokens(document)[-1][-1] + 1
     assert draft[:shared] == guided[:shared]
@@ -31,7 +32,7 @@ def test_attribution_cd_prefills_the_document_once(llama, tokenizer):
 def test_all_streams_share_one_forward_pass_a_step(llama, tokenizer):
     with recorded_steps() as steps:
         list(
-            Summarizer(llama, tokenizer).summarize(["One. Two.", "Three. Four.", "Five."], "attribution-cd", **LENGTHS)
+            Summarizer(llama, tokenizer).summarize(["One. Two.", "Three. Four.", "Five."], "attribution-cd", **COUNTED)
         )
     assert [step.reads for step in steps] == [3] * 6 + [6] * 6
 
@@ -83,7 +84,7 @@ def test_any_schedule_gives_the_results_of_running_alone(llama, seed):
     model, rng = prepare(llama), random.Random(seed)
     seeds = rng.choices(range(30), k=10)  # some twice
     limits = Limits(rng.choice([1, 3, 10]), rng.choice([1, 7, 64]), rng.choice([1, 5]), rng.choice([200, 420, 5000]))
-    run = Run(model, map(random_recipe, seeds), limits)
+    run = Run(model, map(random_recipe, seeds), replace(limits, overhead_rows=rng.choice([0, 4, 100])))
     with recorded_steps() as steps:
         results = list(run)
     assert run.cache.free.count == limits.cache_tokens
@@ -91,7 +92,7 @@ def test_any_schedule_gives_the_results_of_running_alone(llama, seed):
         step.slots.end <= limits.cache_tokens and len(step.tokens) - step.reads <= limits.step_tokens for step in steps
     )
     for each, (draft, final, log_odds) in zip(seeds, results, strict=True):
-        (alone,) = Run(model, [random_recipe(each)], Limits.of(model))
+        (alone,) = Run(model, [random_recipe(each)], Limits.of(model, speculate=False))
         assert (draft, final) == alone[:2]
         torch.testing.assert_close(log_odds, alone[2], rtol=0, atol=1e-4)
 

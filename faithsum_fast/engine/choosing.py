@@ -22,8 +22,8 @@ class Choice(NamedTuple):
     """One token to pick."""
 
     rule: Rule
-    row: int  # of the step; a contrasted choice's negative stream is the next row
-    contrasted: bool
+    row: int  # of the step
+    negative_row: int | None
     penalised: Collection[int]
     banned: Collection[int]
     keep_scores: bool
@@ -43,7 +43,7 @@ def choose(
     """Works in groups that need about `logit_rows` rows of logits, to bound their memory."""
     start = rows = 0
     for end, choice in enumerate(choices, 1):
-        rows += 1 + choice.contrasted + len(choice.rule.dola_layers)
+        rows += 1 + (choice.negative_row is not None) + len(choice.rule.dola_layers)
         if rows >= logit_rows or end == len(choices):
             yield from _choose_group(model, logits, early, choices[start:end])
             start, rows = end, 0
@@ -55,8 +55,8 @@ def _choose_group(
     rows: list[int] = []
     pairs = []
     for choice in choices:
-        pairs.append((len(rows), len(rows) + 1 if choice.contrasted else NO_ROW))
-        rows += range(choice.row, choice.row + 1 + choice.contrasted)
+        pairs.append((len(rows), NO_ROW if choice.negative_row is None else len(rows) + 1))
+        rows += [choice.row] if choice.negative_row is None else [choice.row, choice.negative_row]
     logits = logits_of(rows)
 
     if candidates := [(i, layer) for i, choice in enumerate(choices) for layer in choice.rule.dola_layers]:
@@ -99,7 +99,7 @@ def _pick_rule(choice: Choice) -> PickRule:
     rule = choice.rule
     if rule.dola_layers:
         return PickRule(1.0, 1.0, rule.penalty, normalise=True, log_cutoff=DOLA_LOG_CUTOFF)
-    if choice.contrasted:
+    if choice.negative_row is not None:
         return PickRule(1 + rule.alpha, rule.alpha, rule.penalty, normalise=rule.convention == "transformers")
     return PickRule(penalty=rule.penalty, normalise=rule.log_probabilities)
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -53,18 +54,20 @@ class _Generating(Job):
         self.streams = self._row.streams
 
     def read(self, batch: Batch) -> list[Choice]:
-        return self._row.read(batch)
+        return self._row.read(batch, guessing=True)
 
     def record(self, outputs: Outputs) -> None:
         row, request = self._row, self._row.request
-        token = next(outputs.picks).token
-        row.follow([(0, token)])
-        if request.pooling and outputs.mass is not None:
-            self._mass.append(outputs.mass[row.index, : len(request.pooling.sentences)].clone())
-        stopped = token in request.end_tokens
-        if stopped or row.generated == request.max_new_tokens:
-            mass = torch.stack(self._mass) if self._mass else None
-            self.done, self.result = True, Generation(row.new_tokens(0), "stop" if stopped else "length", mass)
+        for token in [picked.token for picked in islice(outputs.picks, 1 + len(row.guesses))]:
+            row.follow([(0, token)])
+            if request.pooling and outputs.mass is not None:
+                self._mass.append(outputs.mass[row.index, : len(request.pooling.sentences)].clone())
+            stopped = token in request.end_tokens
+            if stopped or row.generated == request.max_new_tokens:
+                mass = torch.stack(self._mass) if self._mass else None
+                self.done, self.result = True, Generation(row.new_tokens(0), "stop" if stopped else "length", mass)
+            if self.done or not row.guessed_right():
+                return
 
 
 class _Searching(Job):
@@ -124,10 +127,19 @@ class _Lockstep(Job):
         self.streams = [stream for row in self._live for stream in row.streams]
 
     def read(self, batch: Batch) -> list[Choice]:
-        return [choice for row in self._live for choice in row.read(batch, keep_scores=True)]
+        # The rows advance together, so only a lone one can run ahead on a guess.
+        alone = len(self._live) == 1
+        return [choice for row in self._live for choice in row.read(batch, keep_scores=True, guessing=alone)]
 
     def record(self, outputs: Outputs) -> None:
-        _, scores, logits, _ = zip(*(next(outputs.picks) for row in self._live for _ in row.beams), strict=True)
+        first, width = self._live[0], sum(len(row.beams) for row in self._live)
+        for picks in [list(islice(outputs.picks, width)) for _ in range(1 + len(first.guesses))]:
+            self._advance(picks)
+            if self.done or not first.guessed_right():
+                return
+
+    def _advance(self, picks: Sequence[Picked]) -> None:
+        _, scores, logits, _ = zip(*picks, strict=True)
         with torch.inference_mode(False), torch.no_grad():  # the caller may keep these tensors and change them
             answers = self._choose(torch.stack(scores), torch.stack(logits).float())
         live = []

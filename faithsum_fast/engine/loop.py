@@ -11,6 +11,7 @@ import torch
 from faithsum_fast.engine import jobs
 from faithsum_fast.engine.cache import Lease, PrefixCache
 from faithsum_fast.engine.choosing import choose
+from faithsum_fast.engine.lookup import worthwhile_chance
 from faithsum_fast.engine.memory import Store, cache_capacity, format_size, slot_bytes
 from faithsum_fast.engine.requests import Recipe, Result
 from faithsum_fast.engine.streams import Batch
@@ -26,13 +27,17 @@ class Limits:
     step_tokens: int
     logit_rows: int
     cache_tokens: int
+    overhead_rows: int = 0  # a step's fixed cost, as so many rows; at 0 no guess is worth a row
 
     @classmethod
-    def of(cls, model: Model, batch_size: int | None = None, memory: int | None = None) -> "Limits":
+    def of(
+        cls, model: Model, batch_size: int | None = None, memory: int | None = None, speculate: bool = True
+    ) -> "Limits":
         """`memory` is in bytes, the weights included. Defaults suit the model's device."""
-        default_batch, step_tokens, logit_rows = (1024, 8192, 1024) if model.device.type == "cuda" else (32, 1056, 96)
+        on_gpu = model.device.type == "cuda"
+        default_batch, step_tokens, logit_rows, overhead_rows = (1024, 8192, 1024, 64) if on_gpu else (32, 1056, 96, 4)
         capacity = cache_capacity(model, memory, step_tokens, logit_rows)
-        return cls(batch_size or default_batch, step_tokens, logit_rows, capacity)
+        return cls(batch_size or default_batch, step_tokens, logit_rows, capacity, overhead_rows if speculate else 0)
 
 
 @dataclass(eq=False)
@@ -130,7 +135,9 @@ class Run(Generic[Result]):
         self._resume(task, error)
 
     def _step(self) -> None:
-        batch, reading, choices = Batch(self._limits.step_tokens), [], []
+        rows = sum(len(job.streams) + _backlog(job) for _, job in self._running)
+        batch = Batch(self._limits.step_tokens, worthwhile_chance(rows, self._limits.overhead_rows))
+        reading, choices = [], []
         for _, job in self._running:
             # Later jobs may share this one's prompt, so none starts before all of it is in.
             if not all(batch.prefill(stream) for stream in job.streams):

@@ -38,6 +38,7 @@ class Generate:
     keep: bool = False  # hold the prompt in the cache for the recipe's later requests
     source: Sequence[int] | None = None  # for an encoder; `prompt` is then the start token, and `pooling` reads this
     beams: int = 1  # more need a Search or a Lockstep, and no negative prompt
+    likely: Sequence[int] = ()  # tokens that the result may resemble; they are only a source of guesses
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """The streams of one generation: a single one, a contrasted pair or some beams, and the source that they read."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 from faithsum_fast.engine.choosing import Choice
+from faithsum_fast.engine.lookup import Lookup
 from faithsum_fast.engine.requests import Generate, Move
 from faithsum_fast.engine.streams import Batch, Copy, SourceStream, Stream
 from faithsum_fast.errors import TOO_LONG, FaithsumError
@@ -45,23 +47,39 @@ class Row:
         self._negative = [] if request.negative is None else [stream(request.negative, request.negative_origin)]
         self.streams = [*([self._source] if self._source else []), *self.beams, *self._negative]
         self._copies: list[Copy] = []
+        self._lookup = Lookup(request.prompt, request.likely)
+        self.guesses: list[int] = []  # in the step that it last read in, and not yet judged
 
     def new_tokens(self, beam: int) -> list[int]:
         return self.beams[beam].tokens[len(self.request.prompt) :]
 
-    def read(self, batch: Batch, keep_scores: bool = False) -> list[Choice]:
-        """One choice for each beam."""
+    def read(self, batch: Batch, keep_scores: bool = False, guessing: bool = False) -> list[Choice]:
+        """One choice for each beam. With `guessing`, a single beam has one more after each token that it guesses."""
         request, rule = self.request, self.request.rule
-        self.index = batch.read(self.beams + self._negative, 1, self._source)
+        most = request.max_new_tokens - self.generated - 1
+        guessing &= request.beams == 1
+        guesses = self._lookup.guesses(self.beams[0].tokens, most, batch.least_chance) if guessing else []
+        self.index = batch.read(self.beams + self._negative, 1, self._source, guesses)
         batch.early_layers.update(rule.dola_layers)
         batch.copies += self._copies
-        self._copies = []
-        banned = request.end_tokens if self.generated < request.min_new_tokens else ()
+        self._copies, self.guesses = [], guesses
         first_seen = 0 if rule.convention == "transformers" else len(request.prompt)
-        seen = [beam.tokens[first_seen:] if rule.penalty != 1 else () for beam in self.beams]
-        return [
-            Choice(rule, self.index + i, bool(self._negative), own, banned, keep_scores) for i, own in enumerate(seen)
-        ]
+        choices = []
+        for row, (beam, ahead) in enumerate(product(self.beams, range(1 + len(guesses))), self.index):
+            negative_row = row + 1 + len(guesses) if self._negative else None
+            seen = beam.tokens[first_seen:] + guesses[:ahead] if rule.penalty != 1 else ()
+            banned = request.end_tokens if self.generated + ahead < request.min_new_tokens else ()
+            choices.append(Choice(rule, row, negative_row, seen, banned, keep_scores))
+        return choices
+
+    def guessed_right(self) -> bool:
+        """After `follow`: whether that token was guessed. The row then moves on to its output, in the same step."""
+        if self.guesses[:1] != self.beams[0].tokens[-1:]:
+            return False
+        self.guesses, self.index = self.guesses[1:], self.index + 1
+        for stream in self.beams + self._negative:
+            stream.computed += 1
+        return True
 
     def follow(self, moves: Sequence[Move]) -> None:
         """A beam's first continuation keeps its slots. Any other takes those of a beam that has ended."""

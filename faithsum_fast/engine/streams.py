@@ -45,15 +45,18 @@ class Stream:
     def prefill_left(self) -> int:
         return max(0, self.read_from - self.computed)
 
-    def advance(self, count: int) -> "Chunk":
-        """The next tokens, at most `count`; a chunk stops where hiding starts."""
+    def advance(self, count: int, guesses: Sequence[int] = ()) -> "Chunk":
+        """The next tokens, at most `count`; a chunk stops where hiding starts.
+
+        Guesses ride along without counting as computed, so the keys of wrong ones are overwritten unread.
+        """
         start = self.computed
         unmasked = bool(self.hidden) and start < self.shared
         self.computed = min(start + count, self.shared) if unmasked else start + count
-        position, count = self.origin + start, self.computed - start
+        position, tokens = self.origin + start, [*self.tokens[start : self.computed], *guesses]
         pooling = self.pooling if start >= self.read_from else None
-        reader = Reader(position, count, self.lease.spans if unmasked else self._visible, pooling)
-        return Chunk(reader, self.tokens[start : self.computed], clip(self.lease.spans, position, position + count))
+        reader = Reader(position, len(tokens), self.lease.spans if unmasked else self._visible, pooling)
+        return Chunk(reader, tokens, clip(self.lease.spans, position, reader.end))
 
     def become(self, other: "Stream") -> "Copy":
         """Takes over another beam's tokens. Only the keys after the last token that they share need copying."""
@@ -85,8 +88,9 @@ class Chunk:
 
 
 class Batch:
-    def __init__(self, budget: int) -> None:
+    def __init__(self, budget: int, least_chance: float) -> None:
         self.room = budget  # tokens that may still be added, though decoding rows are always let in
+        self.least_chance = least_chance  # of being right, that a guess needs for a row
         self.reads = 0
         self.early_layers: set[int] = set()
         self.copies: list[Copy] = []
@@ -105,10 +109,13 @@ class Batch:
             self.room -= self._prefill[-1].reader.queries
         return not stream.prefill_left
 
-    def read(self, family: Sequence[Stream], count: int = 1, source: SourceStream | None = None) -> int:
-        """Adds `count` tokens of each stream, and returns the row of the first."""
+    def read(
+        self, family: Sequence[Stream], count: int, source: SourceStream | None, guesses: Sequence[int] = ()
+    ) -> int:
+        """Adds `count` tokens and the guesses to each stream in turn, and returns the row of the first."""
         first = self.reads
-        self._families.append([stream.advance(count) for stream in family])
+        self._families.append([stream.advance(count, guesses) for stream in family])
+        count += len(guesses)
         if source is not None:
             reader = Reader.seeing_all(count * len(family), source.lease.spans, source.pooling)
             self._cross.append((source.source, reader))

@@ -30,15 +30,17 @@ class PromptedRecipes(Recipes):
 
     def summarize(self, document: Document, result: Summary) -> Recipe[None]:
         points: list[str] = []
+        draft: list[int] = []
         if self.settings.method in GUIDED:
             find = self._extract if self.settings.attribution == "generative" else self._draft
-            points = yield from find(document, result)
+            points, draft = yield from find(document, result)
         positive, negative = self._messages(document, points)
         request = self._request(self._prompt(result, "positive", positive))
         negative_ids = None if negative is None else self._prompt(result, "negative", negative).ids
         # With no key sentences this is the plain method, which the paper does not penalise.
         unpenalised = self.settings.preset == "paper" and self.settings.method in GUIDED and not points
-        (final,) = yield [replace(request, negative=negative_ids, rule=Rule() if unpenalised else self._rule)]
+        rule = Rule() if unpenalised else self._rule
+        (final,) = yield [replace(request, negative=negative_ids, rule=rule, likely=draft)]
         self._end(result, final)
 
     def _attribute(self, document: Document, summary: str, result: Summary) -> Recipe[tuple[Encoded, Scorer]]:
@@ -65,7 +67,8 @@ class PromptedRecipes(Recipes):
             return base, wording.base(document.masking(points))
         return wording.focus_after(document.text, points), base if method == "attribution-cd" else None
 
-    def _draft(self, document: Document, result: Summary) -> Recipe[list[str]]:
+    def _draft(self, document: Document, result: Summary) -> Recipe[tuple[list[str], list[int]]]:
+        """The key sentences, and the tokens written to find them."""
         prompt = self._prompt(result, "draft", self._wording.base(document.text))
         request = replace(self._request(prompt), keep=True)
         if self.settings.attribution == "attention":
@@ -79,7 +82,7 @@ class PromptedRecipes(Recipes):
             response = self._encoder.reencode_reply(prompt, text).ids or draft.tokens
             result.scores = (yield from self._ablate(document, prompt, response))((0, len(response)))
         result.draft, result.key_sentences = self._text(draft.tokens), self._best(result.scores)
-        return [document.sentence(index) for index in result.key_sentences]
+        return [document.sentence(index) for index in result.key_sentences], draft.tokens
 
     def _ablate(self, document: Document, prompt: Encoded, response: Sequence[int]) -> Recipe[Scorer]:
         masks = contextcite.ablation_masks(len(document.spans))
@@ -91,7 +94,7 @@ class PromptedRecipes(Recipes):
             log_odds = yield from contextcite.cached_log_odds(prompt.ids, sentences, masks, response)
         return partial(contextcite.sentence_scores, masks, log_odds)
 
-    def _extract(self, document: Document, result: Summary) -> Recipe[list[str]]:
+    def _extract(self, document: Document, result: Summary) -> Recipe[tuple[list[str], list[int]]]:
         count, sentences = self.settings.key_sentences, document.sentences
         prompt = self._prompt(result, "draft", self._wording.extraction(document.text, count))
         room = max(1, min(generative.NEW_TOKENS, self._context - len(prompt.ids)))
@@ -103,7 +106,7 @@ class PromptedRecipes(Recipes):
         result.scores = [float(index in sources) for index in range(len(sentences))]
         if not quotes:
             result.warnings.append("the model listed no key sentences, so this is a plain summary")
-        return quotes
+        return quotes, listing.tokens
 
     def _end(self, result: Summary, final: Generation) -> None:
         settings, text = self.settings, self._text(final.tokens)

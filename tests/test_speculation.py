@@ -1,0 +1,117 @@
+"""Guessing ahead must change the number of steps and nothing else."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from faithsum_fast import FaithsumError, Summarizer, generate
+from faithsum_fast.attribution.attention import head_weights
+from faithsum_fast.engine.lookup import Lookup
+from faithsum_fast.engine.loop import Limits, Run
+from faithsum_fast.engine.requests import Generate, Rule
+from faithsum_fast.models.prepare import prepare
+from faithsum_fast.ops.attention_plan import Pooling
+from tests.support import opening, recorded_steps, tiny_bart, tiny_model
+
+RULES = {
+    "plain": Rule(),
+    "penalty": Rule(penalty=3.0),
+    "contrast": Rule(alpha=1.0, penalty=1.5),
+    "guidance": Rule(alpha=0.5, penalty=1.5, convention="transformers"),
+    "adaptive": Rule(alpha=0.1, adaptive=True),
+    "dola": Rule(dola_layers=(0, 1), penalty=1.2, convention="transformers"),
+}
+
+
+def run(model, requests, overhead_rows):
+    def recipe(request):
+        return (yield [request])[0]
+
+    return list(Run(model, map(recipe, requests), replace(Limits.of(model), overhead_rows=overhead_rows)))
+
+
+def random_request(model, rule, rng):
+    prompt, most = rng.choices(range(3, 600), k=rng.choice([12, 90])), rng.randint(8, 24)
+    negative = prompt[: rng.choice([1, len(prompt) - 2])] if rule.alpha else None
+    pooling = Pooling([(0, 4), (4, 9), (10, len(prompt))], head_weights(model.shape, "all"))
+    return Generate(prompt, most, rng.randint(0, most), range(90), negative, rule=rule, pooling=pooling)
+
+
+def assert_guesses_change_nothing(model, rule, rng, count):
+    requests = [random_request(model, rule, rng) for _ in range(count)]
+    expected = run(model, requests, 0)
+    # The true tokens with some spoilt, and more after the end, so that guesses fail at every depth.
+    hints = [[rng.randrange(600) if rng.random() < 0.15 else t for t in each.tokens] + [7] * 9 for each in expected]
+    found = run(model, [replace(each, likely=hint) for each, hint in zip(requests, hints, strict=True)], 10_000)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours[:2] == theirs[:2]
+        torch.testing.assert_close(ours.mass, theirs.mass, rtol=1e-4, atol=1e-7)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2"])
+@pytest.mark.parametrize("rule", RULES)
+def test_tokens_stops_and_sentence_mass_are_unchanged(family, rule):
+    assert_guesses_change_nothing(prepare(tiny_model(family)), RULES[rule], random.Random(rule), 6)
+
+
+def test_on_every_set_of_kernels(device):
+    assert_guesses_change_nothing(prepare(tiny_model("llama", device=device)), RULES["contrast"], random.Random(1), 1)
+
+
+def test_right_guesses_save_steps_until_the_batch_fills(llama):
+    model, request = prepare(llama), Generate([5, 6, 7, 8], 20)
+    (expected,) = run(model, [request], 0)
+    hinted, overhead = replace(request, likely=expected.tokens), Limits.of(model).overhead_rows
+    with recorded_steps() as steps:
+        run(model, [hinted], overhead)
+    assert len(steps) <= 5
+    with recorded_steps() as steps:
+        run(model, [hinted] * 32, overhead)
+    assert [step.reads for step in steps] == [32] * 20
+
+
+def test_the_longest_match_is_followed():
+    prompt = [1, 2, 3, 40, 41, 42, 43, 9, 3, 50, 0]
+    lookup = Lookup(prompt, likely=[60, 61, 62])
+    assert lookup.guesses(prompt, 9, 0.01) == [60, 61, 62]
+    assert lookup.guesses([*prompt, 2, 3], 3, 0.01) == [40, 41, 42]
+    assert lookup.guesses([*prompt, 2, 3], 9, 0.4) == [40]
+    assert lookup.guesses([*prompt, 9, 3], 2, 0.01) == [50, 0]
+    assert lookup.guesses([*prompt, 77], 9, 0.01) == []
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "top_k": 2}, {"guidance_scale": 1.5}], ids=str)
+def test_generate_guesses_for_a_single_row(smol, options):
+    model, tokenizer = smol
+    inputs = tokenizer("One, two, three, four, five. " * 3, return_tensors="pt")
+    options = options | {"max_new_tokens": 12, "return_dict_in_generate": True, "output_logits": True}
+    torch.manual_seed(0)
+    expected = model.generate(**inputs, **options)
+    torch.manual_seed(0)
+    with recorded_steps() as steps:
+        found = generate(model, **inputs, **options)
+    assert torch.equal(found.sequences, expected.sequences) and len(steps) < len(found.logits)
+    torch.testing.assert_close(found.logits, expected.logits, rtol=0, atol=1e-3)
+
+
+def test_generate_guesses_with_an_encoder():
+    model, ids = tiny_bart(), torch.tensor([[1, 50, 60, 70, 2]])
+    options = {"num_beams": 1, "max_new_tokens": 30, "min_new_tokens": 30, "sequence_bias": [[[50], 100.0]]}
+    options |= {"return_dict_in_generate": True, "output_logits": True}
+    found, expected = generate(model, ids, **options), model.generate(ids, **options)
+    assert torch.equal(found.sequences, expected.sequences)
+    torch.testing.assert_close(found.logits, expected.logits, rtol=0, atol=1e-4)
+
+
+def test_the_option(smol):
+    summarizer, results, counts = Summarizer(*smol), [], []
+    for speculate in (None, False):
+        with recorded_steps() as steps:
+            results.append(summarizer.summarize(opening(0, 3), max_new_tokens=16, speculate=speculate))
+        counts.append(len(steps))
+    assert results[0].token_ids == results[1].token_ids and counts[0] < counts[1]
+    assert results[0].scores == pytest.approx(results[1].scores, rel=1e-4)
+    with pytest.raises(FaithsumError, match="speculate must be True or False"):
+        summarizer.summarize("Text.", speculate="no")
