@@ -54,6 +54,11 @@ def test_sentences_cover_everything_but_white_space(seed):
     assert document.keeping([True] * len(document.spans)) == document.text.strip()
 
 
+@pytest.mark.parametrize("space", ["\u00a0", "\u2009", "\u202f", "\u3000"])
+def test_any_kind_of_space_splits_alike(space):
+    assert Document.split(ARTICLES[0].replace(" ", space)).spans == Document.split(ARTICLES[0]).spans
+
+
 def test_ablating_and_masking():
     document = Document.split("\nOne. Two.\n\nOne. Four.\n")
     assert document.keeping([False, True, True, False]) == "Two.\n\nOne."

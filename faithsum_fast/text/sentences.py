@@ -1,5 +1,6 @@
 """Splits text into sentences with NLTK's Punkt algorithm and our own word lists, so nothing is downloaded."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,7 +28,8 @@ def split_sentences(text: str) -> list[Range]:
     """The character range of each sentence, without surrounding white space. A line break always ends one."""
     spans, line_start = [], 0
     for line in text.splitlines(keepends=True):
-        for start, end in _punkt.span_tokenize(line):
+        # Punkt misses sentence ends among no-break and other Unicode spaces.
+        for start, end in _punkt.span_tokenize(re.sub(r"\s", " ", line)):
             sentence = line[start:end]
             if stripped := sentence.strip():
                 first = line_start + start + len(sentence) - len(sentence.lstrip())
