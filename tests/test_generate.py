@@ -76,6 +76,14 @@ def plain(pair):
     return pair[0].generate(**padded(pair[1], PROMPTS), max_new_tokens=6, do_sample=False)[:, -6:].tolist()
 
 
+def ranked(scores, arguments):
+    """Best first. Top-k also keeps whatever ties exactly with its last token, which rounding decides; those go."""
+    scores, top_k = scores.sort(descending=True).values, arguments.get("top_k", 50)
+    beyond = scores[..., top_k:]
+    beyond[beyond == scores[..., top_k - 1 : top_k]] = -torch.inf
+    return scores
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_equals_model_generate(pair, plain, case):
     model, tokenizer = pair
@@ -95,7 +103,7 @@ def test_equals_model_generate(pair, plain, case):
     close = {"rtol": 1e-5, "atol": 1e-3}  # GPT-2's logits reach -150
     torch.testing.assert_close(found.logits, expected.logits, **close)
     if arguments.get("do_sample"):  # two nearly tied tokens may fall on either side of a top-k cut, so go by rank
-        found.scores, expected.scores = (torch.stack(out.scores).sort().values for out in (found, expected))
+        found.scores, expected.scores = (ranked(torch.stack(out.scores), arguments) for out in (found, expected))
     torch.testing.assert_close(found.scores, expected.scores, **close)
     bare = seeded(generate, model) if "stop_strings" in arguments else seeded(model.generate, custom_generate=generate)
     assert torch.equal(bare, expected.sequences)
