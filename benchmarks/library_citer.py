@@ -12,6 +12,8 @@ def library_citer(*args: Any, **kwargs: Any) -> Any:
         from context_cite import ContextCiter
 
     citer = ContextCiter(*args, **kwargs)
+    if citer.batch_size > 1:
+        citer.tokenizer.padding_side = "left"  # it refuses batches otherwise
     with patch("nltk.sent_tokenize", lambda line: Document.split(line).sentences):
         citer.partitioner.split_context()
     return citer
