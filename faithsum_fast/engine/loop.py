@@ -17,6 +17,7 @@ from faithsum_fast.engine.requests import Recipe, Result
 from faithsum_fast.engine.streams import Batch
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.models.base import Model
+from faithsum_fast.ops.buffers import BufferPool
 
 RESULTS_HELD = 8  # times the batch size: how far recipes may run ahead of one that is slow to finish
 
@@ -59,6 +60,7 @@ class Run(Generic[Result]):
         self._model, self._recipes, self._limits = model, iter(recipes), limits
         self.cache = PrefixCache(limits.cache_tokens)
         self._store = Store(model, limits.cache_tokens)
+        self._buffers = BufferPool()
         self._tasks: deque[_Task] = deque()  # in input order, until their results are taken
         self._in_flight = 0
         self._continuing: deque[tuple[_Task, jobs.Job]] = deque()  # these go first, since they free memory
@@ -69,7 +71,7 @@ class Run(Generic[Result]):
         while True:
             self._admit()
             if self._running:
-                with torch.inference_mode():
+                with torch.inference_mode(), self._buffers.in_use():
                     self._step()
                 self._retire()
             elif not self._tasks:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from faithsum_fast.ops.attention import Softmax, decode_attention, prefill_attention
 from faithsum_fast.ops.attention_plan import AttentionPlan, Span
+from faithsum_fast.ops.buffers import output_like
 from faithsum_fast.ops.layer_steps import Slots
 from faithsum_fast.ops.linear import Linear
 
@@ -97,7 +98,7 @@ class Step:
             outputs.append(decode_attention(query[:reads], keys, values, self.read, softmax, layer, self.mass))
         if self.prefill and query.shape[0] > reads:
             outputs.append(prefill_attention(query[reads:], keys, values, self.prefill, softmax))
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, out=output_like(query, query.shape))
 
 
 def linear_of(*modules: Any, float_out: bool = False) -> Linear:

@@ -9,6 +9,7 @@ from torch import Tensor
 from faithsum_fast.ops import flash
 from faithsum_fast.ops.attention_plan import AttentionPlan, clip, slots_of
 from faithsum_fast.ops.backend import TRITON, TWIN, backend_for, float_dtype, require, run_native, triton_kernels
+from faithsum_fast.ops.buffers import output_like
 
 NO_WINDOW = 2**30
 CPU_PIECE_ROWS = 192
@@ -84,7 +85,7 @@ def decode_attention(
     backend = backend_for(device)
     if backend == TWIN:
         return attention_twin(query, keys, values, plan, softmax, layer, mass, key_weights)
-    out = torch.empty_like(query)
+    out = output_like(query, query.shape)
     if backend == TRITON:
         kernels = triton_kernels("attention")
         tables = plan.tables(kernels.piece_rows(query.dtype, query.shape[2]))

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from faithsum_fast.ops.backend import TRITON, TWIN, backend_for, float_dtype, require, run_native, triton_kernels
+from faithsum_fast.ops.buffers import output_like
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -55,7 +56,7 @@ def _run_norm(
     backend = backend_for(device)
     if backend == TWIN:
         return twin(residual, update, *vectors, eps)
-    out = vectors[0].new_empty((rows, width))
+    out = output_like(vectors[0], (rows, width))
     if backend == TRITON:
         getattr(triton_kernels("layer_steps"), kernel)(residual, update, *vectors, out, eps)
     else:
@@ -140,7 +141,7 @@ def rotate_and_store(
     backend = backend_for(device)
     if backend == TWIN:
         return rotate_and_store_twin(query, key, value, cos, sin, slots, key_cache, value_cache, norms)
-    out = query.new_empty((rows, heads, dim))
+    out = output_like(query, (rows, heads, dim))
     query_norm, key_norm, eps = norms or (None, None, 0.0)
     tensors = (cos, sin, query_norm, key_norm, slots.tensor, out, key_cache, value_cache)
     if backend == TRITON:
@@ -163,7 +164,7 @@ def gated_silu(gate: Tensor, up: Tensor) -> Tensor:
     backend = backend_for(device)
     if backend == TWIN:
         return gated_silu_twin(gate, up)
-    out = gate.new_empty((rows, width))
+    out = output_like(gate, (rows, width))
     if backend == TRITON:
         triton_kernels("layer_steps").gated_silu(gate, up, out)
     else:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from faithsum_fast.ops.backend import CPU_KERNELS, backend_for, float_dtype, native, require, run_native
+from faithsum_fast.ops.buffers import output_like
 
 
 def product_route(device: torch.device, dtype: torch.dtype) -> str:
@@ -86,7 +87,7 @@ def _native_product(
     x: Tensor, route: str, packed: Tensor, bias: Tensor | None, widths: list[int], float_out: bool
 ) -> Sequence[Tensor]:
     (rows, inputs), outputs = x.shape, sum(widths)
-    out = x.new_empty((rows, outputs), dtype=torch.float32 if float_out else x.dtype)
+    out = output_like(x, (rows, outputs), torch.float32 if float_out else x.dtype)
     if rows:
         run_native(route, "linear", x.dtype, x, packed, bias, out, rows, outputs, inputs, float_out)
     return _split(out, widths)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from faithsum_fast.ops.backend import TRITON, TWIN, backend_for, float_dtype, require, run_native, triton_kernels
+from faithsum_fast.ops.buffers import output_like
 
 NO_ROW = -1
 PENALISED, BANNED = 1, 2  # bits of a mark
@@ -62,7 +63,7 @@ def contrast_and_pick(
         tokens, all_scores = contrast_and_pick_twin(logits, pairs, rules, marks)
         return tokens, all_scores if keep_scores else None
     tokens = logits.new_empty(rows, dtype=torch.int64)
-    scores = rules.new_empty((rows, vocabulary)) if keep_scores else None
+    scores = output_like(rules, (rows, vocabulary)) if keep_scores else None
     if backend == TRITON:
         triton_kernels("vocabulary").contrast_and_pick(logits, table, rules, marks, tokens, scores)
     else:
