@@ -9,6 +9,7 @@ import torch
 from benchmarks.articles import SAMPLES, read_articles
 from faithsum_fast import Summarizer, generate
 from faithsum_fast.methods.bart import Checkpoint
+from faithsum_fast.models.info import ModelInfo
 from faithsum_fast.models.loading import load
 
 
@@ -20,7 +21,8 @@ def main() -> int:
     args = parser.parse_args()
 
     (model, tokenizer), documents = load(args.model, "float32", None), read_articles(args.data, args.articles)
-    checkpoint, summarizer = Checkpoint.of(model), Summarizer(model, tokenizer)
+    info, summarizer = ModelInfo.of(model, tokenizer), Summarizer(model, tokenizer)
+    checkpoint = Checkpoint(info.generation or {}, info.prefix)
     options = {name: value for name, value in checkpoint.defaults(None).items() if name != "method"}
     limit = {"truncation": True, "max_length": model.config.max_position_embeddings}
     inputs = [torch.tensor([tokenizer(checkpoint.prefix + text, **limit).input_ids]) for text in documents]

@@ -51,12 +51,12 @@ def setting(pytestconfig: pytest.Config, loaded: tuple[Any, Any]) -> tuple[Any, 
     """The arguments of `kernels_at`."""
     model = prepare(loaded[0])
     shape = {
-        "num_attention_heads": model.shape.heads,
-        "num_key_value_heads": model.shape.kv_heads,
-        "head_dim": model.shape.head_dim,
-        "hidden_size": model.shape.hidden,
-        "intermediate_size": model.shape.intermediate,
-        "vocab_size": model.shape.vocabulary,
+        "num_attention_heads": model.config.heads,
+        "num_key_value_heads": model.config.kv_heads,
+        "head_dim": model.config.head_dim,
+        "hidden_size": model.config.hidden,
+        "intermediate_size": model.config.intermediate,
+        "vocab_size": model.config.vocabulary,
     }
     return shape, model.dtype, model.device, *map(pytestconfig.getoption, ("kernel_documents", "kernel_keys"))
 

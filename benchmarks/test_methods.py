@@ -13,7 +13,8 @@ from faithsum_fast.attribution.attention import head_weights
 from faithsum_fast.engine.limits import Limits
 from faithsum_fast.engine.loop import Run
 from faithsum_fast.engine.requests import Generate, Recipe
-from faithsum_fast.models.prepare import end_tokens, prepare
+from faithsum_fast.models.info import end_tokens
+from faithsum_fast.models.prepare import prepare
 from faithsum_fast.ops.attention_plan import Pooling
 from faithsum_fast.profiling.reference import SAME_WORK
 from faithsum_fast.text.chat import ChatEncoder
@@ -74,7 +75,7 @@ def test_cost_over_plain(
 
     def pooled_drafts() -> Iterator[list[int]]:
         model = prepare(loaded[0])
-        weights = head_weights(model.shape, "all")
+        weights = head_weights(model.config, "all")
 
         def draft(text: str) -> Recipe[list[int]]:
             prompt = encoder.encode(wording.base(text))

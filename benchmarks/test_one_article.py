@@ -15,7 +15,8 @@ from benchmarks.machine import wait_for_device
 from faithsum_fast.engine.limits import Limits
 from faithsum_fast.engine.loop import Run
 from faithsum_fast.engine.requests import Generate, Recipe
-from faithsum_fast.models.prepare import end_tokens, prepare
+from faithsum_fast.models.info import end_tokens
+from faithsum_fast.models.prepare import prepare
 from faithsum_fast.profiling.reference import Reference
 
 
@@ -74,7 +75,7 @@ def _ours(model: Any, tokenizer: Any, speculate: bool) -> Decoder:
 
     def recipe(prompt: list[int], count: int) -> Recipe[list[float]]:
         start = _now()
-        yield [Generate(prompt, 1, 1, ends, keep=True)]
+        yield [Generate(prompt, 1, 1, ends, pin_prompt=True)]
         first = _now()
         (result,) = yield [Generate(prompt, count, count, ends)]  # from the kept prompt's last token
         assert len(result.tokens) == count

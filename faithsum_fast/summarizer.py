@@ -12,11 +12,11 @@ import torch
 
 from faithsum_fast.attribution import heads
 from faithsum_fast.checking.support import Checker
-from faithsum_fast.engine.budget import Budget
 from faithsum_fast.engine.limits import Limits
 from faithsum_fast.engine.loop import Run
 from faithsum_fast.engine.requests import Recipe
 from faithsum_fast.errors import FaithsumError
+from faithsum_fast.kvcache.budget import Budget
 from faithsum_fast.methods import calibrating
 from faithsum_fast.methods.bart import BartRecipes, Checkpoint
 from faithsum_fast.methods.base import Parts, Recipes
@@ -39,8 +39,9 @@ from faithsum_fast.methods.settings import (
 from faithsum_fast.methods.sharing import together
 from faithsum_fast.methods.verified import VerifiedRecipes
 from faithsum_fast.models.base import Model
+from faithsum_fast.models.info import ModelInfo
 from faithsum_fast.models.loading import load
-from faithsum_fast.models.prepare import convert, end_tokens, prepare
+from faithsum_fast.models.prepare import convert, prepare
 from faithsum_fast.results.columns import take_columns
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.chat import ChatEncoder
@@ -121,17 +122,15 @@ class Summarizer:
         self._checkers: dict[tuple[str, torch.dtype, torch.device], Checker] = {}
         self._unstored: dict[str, heads.Calibration] = {}
 
-    def _describe(self, model: Any) -> None:
-        self._name = model.config.name_or_path or type(model).__name__
-        self._fingerprint = heads.fingerprint(model)
-        self._end_tokens = end_tokens(model, self._encoder.tokenizer)
-        self._checkpoint = Checkpoint.of(model) if model.config.is_encoder_decoder else None
+    @property
+    def _checkpoint(self) -> Checkpoint | None:
+        return None if self._info.generation is None else Checkpoint(self._info.generation, self._info.prefix)
 
     def _model(self) -> Model:
         if isinstance(self._source, Model):
             return self._source
         model = prepare(self._source)
-        self._describe(self._source)
+        self._info = ModelInfo.of(self._source, self._encoder.tokenizer)
         return model
 
     def _settings(self, options: dict[str, Any], citing: bool) -> tuple[Settings, dict[str, Any]]:
@@ -151,9 +150,9 @@ class Summarizer:
     def _work(self, model: Model, options: Mapping[str, Any], citing: bool) -> Work:
         options, columns, limits = parse_options(options, citing)
         settings, recorded = self._settings(options, citing)
-        record = {"model": self._name, "dtype": str(model.dtype).removeprefix("torch."), **recorded}
+        record = {"model": self._info.name, "dtype": str(model.dtype).removeprefix("torch."), **recorded}
         record |= {"columns": columns} if columns else {}
-        parts = Parts(self._encoder, model.shape, self._end_tokens)
+        parts = Parts(self._encoder, model.config, self._info.end_tokens)
         splitter()  # its imports take about 80 MiB, which the budget must see
         if settings.checks:
             key = os.fspath(settings.checker), model.dtype, model.device
@@ -178,28 +177,30 @@ class Summarizer:
     def _calibration(self, model: Model, path: str | os.PathLike[str] | None, memory: Budget) -> heads.Calibration:
         if path is not None:
             named = heads.Calibration.read(Path(path))
-            if named.fingerprint != self._fingerprint:
+            if named.fingerprint != self._info.fingerprint:
                 _log.warning("%s was made for %s, whose weights are not those of this model.", path, named.model)
             return named
-        if found := heads.stored(self._fingerprint) or self._unstored.get(self._fingerprint):
+        if found := heads.stored(self._info.fingerprint) or self._unstored.get(self._info.fingerprint):
             return found
-        _log.warning("%s has no calibration of its citing heads. Making one, once; it may take minutes.", self._name)
-        found, path = self._calibrate(model, None, memory), heads.own_path(self._fingerprint)
+        _log.warning(
+            "%s has no calibration of its citing heads. Making one, once; it may take minutes.", self._info.name
+        )
+        found, path = self._calibrate(model, None, memory), heads.own_path(self._info.fingerprint)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             found.write(path)
         except OSError as error:
             _log.warning("The calibration cannot be stored, so the next process will make it again: %s", error)
-            self._unstored[self._fingerprint] = found
+            self._unstored[self._info.fingerprint] = found
         return found
 
     def _calibrate(self, model: Model, documents: Iterable[Document] | None, memory: Budget) -> heads.Calibration:
         documents = calibrating.bundled_documents() if documents is None else documents
-        passages = calibrating.passages_of(documents, self._encoder, model.shape.context)
-        settings = calibrating.settings_for(model.shape)
-        recipes = self._recipes_of(settings, Parts(self._encoder, model.shape, self._end_tokens))
+        passages = calibrating.passages_of(documents, self._encoder, model.config.context)
+        settings = calibrating.settings_for(model.config)
+        recipes = self._recipes_of(settings, Parts(self._encoder, model.config, self._info.end_tokens))
         chosen, statements = calibrating.choose_heads(model, recipes, passages, memory)
-        return heads.Calibration(self._name, self._fingerprint, chosen, statements)
+        return heads.Calibration(self._info.name, self._info.fingerprint, chosen, statements)
 
     def _run(self, items: Any, options: dict[str, Any], citing: bool) -> Summary | Iterator[Summary]:
         single = isinstance(items, str | Mapping)
@@ -218,7 +219,7 @@ def owning(model: Any, tokenizer: Any, kind: type[Summarizer] = Summarizer) -> S
     """For a transformers model that nobody else uses, and which need not be held twice."""
     summarizer = kind.__new__(kind)
     summarizer._set_up(model, tokenizer)
-    summarizer._describe(model)
+    summarizer._info = ModelInfo.of(model, tokenizer)
     summarizer._source = convert(model, consume=True)
     return summarizer
 

@@ -66,7 +66,7 @@ def test_quotes_find_their_sentences():
 
 def test_dola_candidates(llama):
     def layers(choice, blocks, tied):
-        return candidate_layers(choice, replace(prepare(llama).shape, layers=blocks, tied_embeddings=tied))
+        return candidate_layers(choice, replace(prepare(llama).config, layers=blocks, tied_embeddings=tied))
 
     assert layers("low", 32, False) == (0, 2, 4, 6, 8, 10, 12, 14)
     assert [layers("low", blocks, True) for blocks in (12, 4, 3, 2, 1)] == [(2, 4), (2,), (2,), (1,), (0,)]

@@ -215,4 +215,4 @@ def test_verified_does_bounded_work(llama, tokenizer, checker_folder, monkeypatc
     assert len(repairs) == 1 and len(sentences_of(result)) > 1 and len(result.token_ids) <= 200
     assert all("support" in citation for citation in result.citations)
     # The document is encoded once, however many branches read it.
-    assert sum(int((step.positions == 100).sum()) for step in steps if step.prefill) <= 4
+    assert sum(int((step.positions == 100).sum()) for step in steps if step.prefill_plan) <= 4

@@ -12,6 +12,7 @@ from faithsum_fast.attribution import heads
 from faithsum_fast.cli import main
 from faithsum_fast.methods import calibrating
 from faithsum_fast.methods.settings import GUIDED
+from faithsum_fast.models.info import fingerprint
 from faithsum_fast.profiling.reference import attention_implementation
 from faithsum_fast.summarizer import calibrate, summarize_variants
 from faithsum_fast.text.chat import ChatEncoder
@@ -133,7 +134,7 @@ def test_a_model_calibrates_itself_once_and_says_so(uncalibrated, caplog, tokeni
     assert not caplog.messages
     first, second = (Summarizer(*loaded).summarize("One. Two.", max_new_tokens=2) for _ in range(2))
     assert len(caplog.messages) == 1 and "has no calibration" in caplog.text
-    stored = json.loads(heads.own_path(heads.fingerprint(loaded[0])).read_text())
+    stored = json.loads(heads.own_path(fingerprint(loaded[0])).read_text())
     assert stored["format"] == 1 and first.settings["heads"] == second.settings["heads"] == stored["heads"]
 
 
@@ -149,16 +150,16 @@ def test_a_calibration_that_cannot_be_stored_still_serves(
 
 def test_the_fingerprint_follows_training_and_not_the_dtype():
     model = tiny_model("llama")
-    before = heads.fingerprint(model)
-    assert {heads.fingerprint(tiny_model("llama").to(dtype)) for dtype in (torch.bfloat16, torch.float16)} == {before}
+    before = fingerprint(model)
+    assert {fingerprint(tiny_model("llama").to(dtype)) for dtype in (torch.bfloat16, torch.float16)} == {before}
     model.model.layers[1].self_attn.q_proj.weight += 0.01
-    assert heads.fingerprint(model) != before
+    assert fingerprint(model) != before
 
 
 def test_shipped_calibrations(uncalibrated, smol):
     shipped = {each.model: each for each in map(heads.Calibration.read, heads.SHIPPED.glob("heads.*.json"))}
     assert {f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")} <= set(shipped)
-    assert heads.stored(heads.fingerprint(smol[0])) == shipped["HuggingFaceTB/SmolLM2-135M-Instruct"]
+    assert heads.stored(fingerprint(smol[0])) == shipped["HuggingFaceTB/SmolLM2-135M-Instruct"]
 
 
 def test_the_calibrate_command(uncalibrated, model_folder, tmp_path, monkeypatch, caplog):

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from faithsum_fast import FaithsumError, Summarizer
-from faithsum_fast.engine.budget import parse_size
 from faithsum_fast.engine.cache import PrefixCache
 from faithsum_fast.engine.limits import Limits
 from faithsum_fast.engine.loop import Run
 from faithsum_fast.engine.requests import Fork, Generate, Rule, Score
+from faithsum_fast.kvcache.budget import parse_size
 from faithsum_fast.models.prepare import prepare
 from faithsum_fast.ops.attention_plan import slots_of
 from faithsum_fast.profiling.reference import Reference
@@ -76,10 +76,12 @@ def random_recipe(seed):
     prompt = [rng.choice([5, 6]) for _ in range(rng.randint(1, 6))] + rng.choices(
         range(3, 600), k=rng.choice([0, 9, 80])
     )
-    (draft,) = yield [Generate(prompt, rng.randint(1, 6), end_tokens=range(100), keep=rng.random() < 0.7)]
+    (draft,) = yield [Generate(prompt, rng.randint(1, 6), end_tokens=range(100), pin_prompt=rng.random() < 0.7)]
     longer = prompt[: rng.randint(0, len(prompt))] + draft.tokens
     contrasted = Generate(longer, rng.randint(1, 6), negative=prompt, rule=Rule(alpha=1.0, penalty=1.3))
-    masked = Score(prompt, rng.choices(range(600), k=rng.randint(1, 12)), hidden=[(1, 4)], hidden_from=len(prompt) // 2)
+    masked = Score(
+        prompt, rng.choices(range(600), k=rng.randint(1, 12)), masked_ranges=[(1, 4)], masked_from=len(prompt) // 2
+    )
     final, log_odds = yield [contrasted, masked]
     return draft.tokens, final.tokens, log_odds
 
@@ -174,7 +176,7 @@ def test_a_tight_budget_changes_nothing_but_refuses_what_cannot_fit(llama, token
 
 def test_the_context_is_used_to_its_last_token(llama):
     model = prepare(llama)
-    request = Generate([5] * (model.shape.context - 2), 2)
+    request = Generate([5] * (model.config.context - 2), 2)
 
     def recipe(request):
         return (yield [request])[0].tokens

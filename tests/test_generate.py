@@ -205,7 +205,7 @@ def test_the_context_binds_only_when_it_is_reached():
 
 
 def test_a_generous_limit_needs_no_memory_until_it_is_used(llama, monkeypatch):
-    monkeypatch.setattr("faithsum_fast.engine.budget.Footprint.cache_tokens", lambda *_: 20)
+    monkeypatch.setattr("faithsum_fast.kvcache.budget.Footprint.cache_tokens", lambda *_: 20)
     ids = torch.tensor([[5, 6, 7]])
     expected = llama.generate(ids, max_new_tokens=1)
     assert torch.equal(generate(llama, ids, max_new_tokens=999, eos_token_id=int(expected[0, 3])), expected)

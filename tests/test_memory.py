@@ -10,9 +10,9 @@ from transformers import AutoTokenizer
 from benchmarks.gpu_check import LONG
 from faithsum_fast import Summarizer
 from faithsum_fast.cli import main
-from faithsum_fast.engine import budget
 from faithsum_fast.engine.replay import Replayer
-from faithsum_fast.models.sizes import shape_of, weight_bytes
+from faithsum_fast.kvcache import budget
+from faithsum_fast.models.sizes import model_config_of, weight_bytes
 from faithsum_fast.profiling.report import as_markdown
 from faithsum_fast.summarizer import work_of
 from tests.support import DOCUMENTS, opening, recorded_steps, tiny_model
@@ -45,7 +45,7 @@ def test_sizes_from_a_config_are_the_loaded_models(tokenizer, tmp_path, family):
         part.save_pretrained(tmp_path)
     consumed, options = Summarizer.from_pretrained(tmp_path, "float32", "cpu"), {"max_new_tokens": 4}
     loaded = work_of(consumed, {}, False).model
-    assert shape_of(model.config) == loaded.shape
+    assert model_config_of(model.config) == loaded.config
     assert weight_bytes(model.config, torch.float32, False) == (pytest.approx(loaded.weight_bytes, rel=0.01), 0)
     expected = Summarizer(model, AutoTokenizer.from_pretrained(tmp_path)).summarize(DOCUMENTS[0], **options)
     assert consumed.summarize(DOCUMENTS[0], **options).scores == expected.scores

@@ -47,7 +47,7 @@ def counted_replays():
 
 def mixed_requests(model, rng, count):
     """They end at different steps, so rows move between replays. Some have more sentences than a piece holds."""
-    weights = head_weights(model.shape, "all")
+    weights = head_weights(model.config, "all")
     for index in range(count):
         prompt, rule = rng.choices(range(3, 600), k=rng.choice([6, 80])), RULES[index % 3]
         pooling = Pooling([(at, at + 2) for at in range(0, len(prompt), 2)], weights)
@@ -84,7 +84,7 @@ def test_replays_survive_arrivals_guesses_and_a_growing_cache(seed):
 def test_beams_are_replayed_with_triton():
     with use_backend(TRITON):
         model = prepare(tiny_bart("cuda" if torch.cuda.is_available() else "cpu"))
-        pooling = Pooling([(1, 3), (3, 6)], head_weights(model.shape, "all"))
+        pooling = Pooling([(1, 3), (3, 6)], head_weights(model.config, "all"))
         sources = [1, 50, 60, 70, 80, 90, 2], [1, 9, 8, 7, 6, 5, 4, 3, 2]
         searches = [
             Search(Generate([2], 5 + extra, 5, [2], pooling=pooling, source=source, beams=2), forced_first=[1])
@@ -95,7 +95,7 @@ def test_beams_are_replayed_with_triton():
 
 def test_results_outlive_the_buffers(llama):
     model = prepare(llama)
-    pooling = Pooling([(0, 1), (1, 9)], head_weights(model.shape, "all"))
+    pooling = Pooling([(0, 1), (1, 9)], head_weights(model.config, "all"))
     requests = [Score([5], list(range(10, 22)), pooling)]
     torch.testing.assert_close(run(model, requests, step_tokens=3), run(model, requests, recorded_rows=0))
 
@@ -145,7 +145,7 @@ def test_a_step_reads_no_device_value_with_triton():
 
 def test_a_steps_python_does_not_grow_with_the_batch(llama):
     model = prepare(llama)
-    pooling = Pooling([(0, 1), (1, 3)], head_weights(model.shape, "all"))
+    pooling = Pooling([(0, 1), (1, 3)], head_weights(model.config, "all"))
 
     def lines_run(sequences, steps):
         requests = [

@@ -36,7 +36,7 @@ def run(model, requests, overhead_rows):
 def random_request(model, rule, rng):
     prompt, most = rng.choices(range(3, 600), k=rng.choice([12, 90])), rng.randint(8, 24)
     negative = prompt[: rng.choice([1, len(prompt) - 2])] if rule.alpha else None
-    pooling = Pooling([(0, 4), (4, 9), (10, len(prompt))], head_weights(model.shape, "all"))
+    pooling = Pooling([(0, 4), (4, 9), (10, len(prompt))], head_weights(model.config, "all"))
     return Generate(prompt, most, rng.randint(0, most), range(90), negative, rule=rule, pooling=pooling)
 
 
@@ -45,7 +45,7 @@ def assert_guesses_change_nothing(model, rule, rng, count):
     expected = run(model, requests, 0)
     # The true tokens with some spoilt, and more after the end, so that guesses fail at every depth.
     hints = [[rng.randrange(600) if rng.random() < 0.15 else t for t in each.tokens] + [7] * 9 for each in expected]
-    found = run(model, [replace(each, likely=hint) for each, hint in zip(requests, hints, strict=True)], 10_000)
+    found = run(model, [replace(each, draft_hint=hint) for each, hint in zip(requests, hints, strict=True)], 10_000)
     for ours, theirs in zip(found, expected, strict=True):
         assert ours[:2] == theirs[:2]
         torch.testing.assert_close(ours.mass, theirs.mass, rtol=1e-4, atol=1e-7)
@@ -64,7 +64,7 @@ def test_on_every_set_of_kernels(device):
 def test_right_guesses_save_steps_until_the_batch_fills(llama):
     model, request = prepare(llama), Generate([5, 6, 7, 8], 20)
     (expected,) = run(model, [request], 0)
-    hinted, overhead = replace(request, likely=expected.tokens), Limits.of(model).overhead_rows
+    hinted, overhead = replace(request, draft_hint=expected.tokens), Limits.of(model).overhead_rows
     with recorded_steps() as steps:
         run(model, [hinted], overhead)
     assert len(steps) <= 5 and max(step.reads for step in steps) == Limits.of(model).free_rows
@@ -76,7 +76,7 @@ def test_right_guesses_save_steps_until_the_batch_fills(llama):
 def test_the_likeliest_guesses_get_the_free_rows(llama):
     model = prepare(llama)
     # A longer match makes a likelier guess.
-    requests = [Generate([9], 9, likely=[1, 2, 3]), Generate([5, 6, 7, 8], 9, likely=[20, 21, 22, 23])]
+    requests = [Generate([9], 9, draft_hint=[1, 2, 3]), Generate([5, 6, 7, 8], 9, likely=[20, 21, 22, 23])]
 
     def recipe():
         yield requests
@@ -88,7 +88,7 @@ def test_the_likeliest_guesses_get_the_free_rows(llama):
 
 def test_the_longest_match_is_followed():
     def guesses(written, most, least_chance):
-        lookup = native.Lookup([1, 2, 3, 40, 41, 42, 43, 9, 3, 50, 0], likely=[60, 61, 62])
+        lookup = native.Lookup([1, 2, 3, 40, 41, 42, 43, 9, 3, 50, 0], [60, 61, 62])
         for token in written:
             lookup.append(token)
         return lookup.guesses(most, least_chance)

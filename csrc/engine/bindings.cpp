@@ -70,7 +70,7 @@ void define_decoding(nb::module_& module) {
   using Picked = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
   using Mass = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
   nb::class_<Lookup>(module, "Lookup")
-      .def(nb::init<const Tokens&, const Tokens&>(), "prompt"_a, "likely"_a)
+      .def(nb::init<const Tokens&, const Tokens&>(), "prompt"_a, "draft_hint"_a)
       .def("append", &Lookup::append)
       .def("guesses", [](const Lookup& self, int most, double least_chance) {
         Tokens tokens;

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from faithsum_fast.models.base import Shape
+from faithsum_fast.models.base import ModelConfig
 from faithsum_fast.text.sentences import Range
 
 
-def head_weights(shape: Shape, layers: str) -> Tensor:
+def head_weights(config: ModelConfig, layers: str) -> Tensor:
     """[layers, heads]: equal weights that sum to 1, over `all` layers or the `last`."""
-    weights = torch.ones(shape.layers, shape.heads, dtype=torch.float32)
+    weights = torch.ones(config.layers, config.heads, dtype=torch.float32)
     if layers == "last":
         weights[:-1] = 0
     return weights / weights.sum()

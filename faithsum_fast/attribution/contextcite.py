@@ -39,7 +39,9 @@ def cached_log_odds(
     starts = [sentences[0][0], *(end for _, end in sentences[:-1])]
     extents = [(start, end) for start, (_, end) in zip(starts, sentences, strict=True)]
     hidden = [[extent for extent, kept in zip(extents, mask, strict=True) if not kept] for mask in distinct]
-    results = yield [Score(prompt, response, hidden=each, hidden_from=sentences[-1][1], keep=True) for each in hidden]
+    results = yield [
+        Score(prompt, response, masked_ranges=each, masked_from=sentences[-1][1], pin_prompt=True) for each in hidden
+    ]
     return np.stack([result.numpy() for result in results])[index.ravel()]
 
 

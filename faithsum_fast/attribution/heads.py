@@ -1,34 +1,31 @@
 """The score from a few chosen heads, and the file that names them."""
 
-import hashlib
 import json
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import constants
 from torch import Tensor
 
 from faithsum_fast.errors import FaithsumError
-from faithsum_fast.models.base import Shape
+from faithsum_fast.models.base import ModelConfig
 from faithsum_fast.text.sentences import Range
 
 FORMAT = 1  # of a calibration file; see docs/citations.md
 SHIPPED = Path(str(files("faithsum_fast") / "data"))
-SAMPLED_WEIGHTS = 512
 
 Head = Sequence[int]  # its layer, and its number there
 
 
-def head_weights(shape: Shape, heads: Sequence[Head]) -> Tensor:
+def head_weights(config: ModelConfig, heads: Sequence[Head]) -> Tensor:
     """[layers, heads]: equal weights that sum to 1."""
-    weights = torch.zeros(shape.layers, shape.heads, dtype=torch.float32)
+    weights = torch.zeros(config.layers, config.heads, dtype=torch.float32)
     for layer, head in heads:
-        if not (layer < shape.layers and head < shape.heads):
+        if not (layer < config.layers and head < config.heads):
             raise FaithsumError(f"the calibration names head {head} of layer {layer}, which this model does not have")
         weights[layer, head] = 1
     return weights / weights.sum()
@@ -38,13 +35,6 @@ def sentence_scores(mass: Tensor, tokens: Range) -> list[float]:
     """mass is [steps, sentences], row t from the query that predicted token t. `tokens` are those to explain."""
     rows = mass[tokens[0] : tokens[1]]
     return (rows.sum(0) / max(1, len(rows))).tolist()
-
-
-def fingerprint(model: Any) -> str:
-    """Names a transformers model by the signs of some of its weights, which no dtype changes and training does."""
-    matrices = (each.detach().flatten() for each in model.parameters() if each.ndim > 1)
-    signs = (each[:: len(each) // SAMPLED_WEIGHTS + 1].signbit().numpy(force=True).tobytes() for each in matrices)
-    return hashlib.sha256(b"".join(sorted(set(signs)))).hexdigest()[:16]
 
 
 @dataclass(frozen=True)

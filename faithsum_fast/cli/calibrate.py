@@ -37,7 +37,7 @@ def calibrate(
         from faithsum_fast.attribution.heads import own_path
         from faithsum_fast.corpus.workers import loaded_within
         from faithsum_fast.corpus.writing import check_output
-        from faithsum_fast.engine.budget import Budget
+        from faithsum_fast.kvcache.budget import Budget
         from faithsum_fast.methods.calibrating import PASSAGES
         from faithsum_fast.methods.rows import document_of
 

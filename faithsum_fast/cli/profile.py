@@ -60,7 +60,7 @@ def profile(
         raise click.UsageError("give --model or --config, not both")
     with refusals():
         from faithsum_fast.corpus.writing import check_output
-        from faithsum_fast.engine.budget import Budget
+        from faithsum_fast.kvcache.budget import Budget
         from faithsum_fast.models.loading import choose_device, choose_dtype, hardware_of
         from faithsum_fast.profiling import points, report
         from faithsum_fast.profiling.estimate import Estimator

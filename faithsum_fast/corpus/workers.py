@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from faithsum_fast.corpus.distributed import Cluster, batches
-from faithsum_fast.engine.budget import Budget, host_memory, refuse_past
+from faithsum_fast.kvcache.budget import Budget, host_memory, refuse_past
 from faithsum_fast.models.loading import choose_device, choose_dtype, load_config
 from faithsum_fast.models.sizes import weight_bytes
 from faithsum_fast.results.summary import Summary

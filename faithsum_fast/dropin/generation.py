@@ -97,13 +97,13 @@ def _decode(
         if config.dola_layers is not None:
             raise FaithsumError("`dola_layers` cannot be combined with `guidance_scale`")
     elif config.dola_layers is not None:
-        rule = Rule(dola_layers=candidate_layers(config.dola_layers, model.shape), convention="transformers")
+        rule = Rule(dola_layers=candidate_layers(config.dola_layers, model.config), convention="transformers")
 
     # A limit past the context or the memory is an error only if generation gets that far.
     rows, limits, streams = [], Limits.of(model), [ids for ids in (*prompts, *negatives) if ids]
     share = (limits.cache_tokens - sum(len(ids or ()) for ids in (*streams, *sources))) // (len(streams) * beams)
     for prompt, negative, origin, read in zip(prompts, negatives, origins, sources, strict=True):
-        room = model.shape.context - max(len(prompt), origin + len(negative or ()))
+        room = model.config.context - max(len(prompt), origin + len(negative or ()))
         limit = max(1, min(config.max_length - input_ids.shape[1], room, share))
         rows.append(
             Generate(prompt, limit, negative=negative, negative_origin=origin, rule=rule, source=read, beams=beams)

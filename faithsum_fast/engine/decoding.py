@@ -37,7 +37,7 @@ class Decoding:
         self._state.add(
             id=name,
             lanes=[(each.tokens[-1], each.origin + each.computed, each.lease.spans) for each in streams],
-            lookup=native.Lookup(request.prompt, request.likely),
+            lookup=native.Lookup(request.prompt, request.draft_hint),
             max_new_tokens=request.max_new_tokens,
             min_new_tokens=request.min_new_tokens,
             rule=self._rules.setdefault(rule, len(self._rules)),

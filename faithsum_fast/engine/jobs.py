@@ -21,7 +21,7 @@ from faithsum_fast.ops.attention_plan import PIECE_SENTENCES
 class Outputs(NamedTuple):
     logits: Logits
     mass: Tensor | None  # [read rows, sentences], on the CPU; the next step may overwrite it
-    by_head: list[Tensor] | None  # as in Step
+    by_head: list[Tensor] | None  # as in ForwardBatch
     gates: list[float] | None  # PROM's, for each read row
     picks: Iterator[Picked]  # for all jobs' choices, in order
 
@@ -145,7 +145,7 @@ class _Searching(Stepped):
 
 class _Lockstep(Stepped):
     def __init__(self, request: Lockstep, model: Model) -> None:
-        self._choose, self._shape = request.choose, model.shape
+        self._choose, self._shape = request.choose, model.config
         self._live = [Row(row, model) for row in request.rows]
         self.streams = [stream for row in self._live for stream in row.streams]
 
@@ -183,11 +183,11 @@ class _Scoring(Stepped):
         check_fit(model, request.continuation, 0)
         self._request, self._logit_rows = request, logit_rows
         tokens, last = [*request.prompt, *request.continuation[:-1]], len(request.prompt) - 1
-        shared = last if request.hidden_from is None else min(last, request.hidden_from)
-        hidden = [(start, min(end, shared)) for start, end in request.hidden if start < shared]
+        shared = last if request.masked_from is None else min(last, request.masked_from)
+        hidden = [(start, min(end, shared)) for start, end in request.masked_ranges if start < shared]
         self._source = source_stream(model, request.source, request.pooling)
         pooling = None if self._source else request.pooling
-        self._stream = Stream(tokens, len(tokens), last, shared, 0, pooling, hidden, request.keep)
+        self._stream = Stream(tokens, len(tokens), last, shared, 0, pooling, hidden, request.pin_prompt)
         self.streams = [self._source, self._stream] if self._source else [self._stream]
         self._parts: list[Tensor] = []
         self._scored = 0

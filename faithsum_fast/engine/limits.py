@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from faithsum_fast.engine.budget import Budget, Footprint, format_size
 from faithsum_fast.errors import FaithsumError
+from faithsum_fast.kvcache.budget import Budget, Footprint, format_size
 from faithsum_fast.models.base import Model
 from faithsum_fast.ops.linear import free_rows
 

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 import torch
 
-from faithsum_fast.engine import jobs, shortage
+from faithsum_fast.engine import jobs, oom
 from faithsum_fast.engine.cache import PrefixCache
 from faithsum_fast.engine.choosing import Choice, Chooser
 from faithsum_fast.engine.decoding import Decoding
@@ -17,7 +17,7 @@ from faithsum_fast.engine.store import Store
 from faithsum_fast.engine.streams import Batch
 from faithsum_fast.engine.tasks import Queued, Task, Tasks
 from faithsum_fast.errors import FaithsumError
-from faithsum_fast.models.base import Model, Step
+from faithsum_fast.models.base import ForwardBatch, Model
 from faithsum_fast.ops.buffers import BufferPool
 
 Outcome = TypeVar("Outcome")
@@ -28,7 +28,7 @@ class Run(Generic[Result]):
 
     def __init__(self, model: Model, recipes: Iterable[Recipe[Result]], limits: Limits) -> None:
         self._model, self._first_limits = model, limits
-        self.before_step: Callable[[Step], None] | None = None
+        self.before_step: Callable[[ForwardBatch], None] | None = None
         self._set_up(limits)
         self._tasks = Tasks(model, recipes, limits, self.cache)
 
@@ -80,11 +80,11 @@ class Run(Generic[Result]):
         except (MemoryError, RuntimeError) as error:
             # A Lockstep's caller has seen its tokens, so it cannot start again.
             seen = any(isinstance(request, Lockstep) for task in self._tasks.live for request in task.requests)
-            if seen or not shortage.is_out_of_memory(error):
+            if seen or not oom.is_out_of_memory(error):
                 raise
             cause = str(error).partition("\n")[0]
         at_work = [task for task in self._tasks.live if task.started and not task.waits_for_others]
-        smaller = shortage.shrunk(self._limits, len(at_work))
+        smaller = oom.shrunk(self._limits, len(at_work))
         self._set_up(smaller or self._first_limits)  # a document that fails alone is no reason to slow the rest
         self._tasks.restart(self._limits, self.cache)
         torch.cuda.empty_cache()

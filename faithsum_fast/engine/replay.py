@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from faithsum_fast.models.base import Cross, Model, Step
+from faithsum_fast.models.base import Cross, ForwardBatch, Model
 from faithsum_fast.ops.attention import piece_rows
 from faithsum_fast.ops.attention_plan import PIECE_SENTENCES, AttentionPlan, Tables
 from faithsum_fast.ops.backend import TRITON, TWIN, backend_for, upload
@@ -36,10 +36,10 @@ def bucket(rows: int, device: torch.device) -> int:
 class _Inputs:
     """All that changes from one decoding step to the next, as int32 arrays on the host."""
 
-    def __init__(self, step: Step, rows: int, piece_rows: int) -> None:
-        assert step.read is not None
+    def __init__(self, step: ForwardBatch, rows: int, piece_rows: int) -> None:
+        assert step.decode_plan is not None
         self.step, self.rows, self.piece_rows = step, rows, piece_rows
-        self.plans = [step.read, step.cross.plan] if step.cross else [step.read]
+        self.plans = [step.decode_plan, step.cross.plan] if step.cross else [step.decode_plan]
         self.arrays = [step.tokens.numpy(), step.positions.numpy(), step.slots.array]
         self.most_entries: list[int] = []
         for plan in self.plans:
@@ -82,7 +82,7 @@ class _Recording:
             width = _round_up(plan.mass_width, PIECE_SENTENCES)
             plans.append(plan.fixed(inputs.piece_rows, tables, head_weights.view(torch.float32), width))
         self._plans, cross = plans, Cross(plans[1], []) if step.cross else None
-        self.step = replace(step, tokens=tokens, positions=positions, slots=slots, read=plans[0], cross=cross)
+        self.step = replace(step, tokens=tokens, positions=positions, slots=slots, decode_plan=plans[0], cross=cross)
         self.step.mass = _new_mass(plans[-1])
         self._forward: Forward = partial(model.forward, self.step)
         self._recorded = False
@@ -119,21 +119,21 @@ class Replayer:
         self._capacity = 0
         self._native: Recorder = GraphRecorder(model.device) if model.device.type == "cuda" else TapeRecorder()
 
-    def forward(self, step: Step) -> tuple[Step, Tensor]:
+    def forward(self, step: ForwardBatch) -> tuple[ForwardBatch, Tensor]:
         """Takes a step whose tokens and positions are on the host. Returns it as it ran, and its final states.
 
         Both may have more rows than were asked for, and hold only until the next call.
         """
         model, backend = self._model, backend_for(self._model.device)
         recordable = backend == TRITON or (backend != TWIN and model.tapeable)
-        if step.prefill or step.reads > self._most_rows or step.by_head is not None or not recordable:
+        if step.prefill_plan or step.reads > self._most_rows or step.by_head is not None or not recordable:
             return self._eagerly(step)
         padded, capacity = backend == TRITON, step.keys[0].shape[1]
         if capacity != self._capacity:  # the cache has moved
             self._recordings.clear()
             self._capacity = capacity
         rows = bucket(step.reads, model.device) if padded else step.reads
-        inputs = _Inputs(step, rows, piece_rows(backend, model.dtype, model.shape.head_dim))
+        inputs = _Inputs(step, rows, piece_rows(backend, model.dtype, model.config.head_dim))
         if max(step.slots.end, *(plan.slot_end for plan in inputs.plans)) > capacity:
             raise ValueError(f"the step uses slots outside a cache of {capacity}")
         launch: Sequence[int] = inputs.most_entries if padded else [torch.get_num_threads()]
@@ -146,9 +146,9 @@ class Replayer:
         recording = self._recordings[key]
         return recording.step, recording.run(inputs, rerun if padded and model.device.type != "cuda" else self._native)
 
-    def _eagerly(self, step: Step) -> tuple[Step, Tensor]:
+    def _eagerly(self, step: ForwardBatch) -> tuple[ForwardBatch, Tensor]:
         tokens, positions = (upload(each.numpy(), self._model.device) for each in (step.tokens, step.positions))
-        pooled = step.cross.plan if step.cross else step.read
+        pooled = step.cross.plan if step.cross else step.decode_plan
         step = replace(step, tokens=tokens, positions=positions, mass=_new_mass(pooled) if pooled else None)
         return step, self._model.forward(step)
 

@@ -35,13 +35,13 @@ class Generate:
     negative_origin: int = 0  # the position of the negative prompt's first token
     rule: Rule = Rule()
     pooling: Pooling | None = None
-    keep: bool = False  # hold the prompt in the cache for the recipe's later requests
-    later: int = 0  # the most slots that they add to it; if those cannot fit, this one is refused at once
+    pin_prompt: bool = False  # hold the prompt in the cache for the recipe's later requests
+    reserve_tokens: int = 0  # the most slots that they add to it; if those cannot fit, this one is refused at once
     # These two need a Search or a Lockstep.
     source: Sequence[int] | None = None  # for an encoder; `prompt` is then the start token, and `pooling` reads this
     beams: int = 1  # more take no negative prompt
     written: int = 0  # of the prompt's last tokens, those that an earlier request wrote; they are penalised too
-    likely: Sequence[int] = ()  # tokens that the result may resemble; they are only a source of guesses
+    draft_hint: Sequence[int] = ()  # tokens that the result may resemble; they are only a source of guesses
 
 
 @dataclass(frozen=True)
@@ -85,10 +85,10 @@ class Score:
     prompt: Sequence[int]
     continuation: Sequence[int]
     pooling: Pooling | None = None
-    # Ranges of the prompt that tokens from `hidden_from` on cannot see. Earlier tokens are encoded as usual.
-    hidden: Sequence[tuple[int, int]] = ()
-    hidden_from: int | None = None
-    keep: bool = False
+    # Ranges of the prompt that tokens from `masked_from` on cannot see. Earlier tokens are encoded as usual.
+    masked_ranges: Sequence[tuple[int, int]] = ()
+    masked_from: int | None = None
+    pin_prompt: bool = False
     source: Sequence[int] | None = None  # as in Generate
     by_head: bool = False  # the mass is then [continuation, layers, heads, sentences], with no weights
 
@@ -115,3 +115,15 @@ Result = TypeVar("Result")
 # Score, the mass [continuation, sentences] or the log-odds [continuation]; for Call, its items' results.
 # A request that cannot run is raised in it.
 Recipe = Generator[Sequence[Request], list[Any], Result]
+
+
+class Finished(NamedTuple):
+    value: Any
+
+
+def advance(recipe: Recipe[Any], answer: list[Any] | Exception | None) -> Sequence[Request] | Finished:
+    """Starts a recipe (None), sends it its results, or raises an error in it. Returns its next requests."""
+    try:
+        return recipe.throw(answer) if isinstance(answer, Exception) else recipe.send(answer)  # type: ignore[arg-type]
+    except StopIteration as stop:
+        return Finished(stop.value)

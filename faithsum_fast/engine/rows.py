@@ -14,7 +14,7 @@ from faithsum_fast.ops.backend import native
 
 
 def check_fit(model: Model, prompt: Sequence[int], new_tokens: int, origin: int = 0) -> None:
-    shape = model.shape
+    shape = model.config
     if not prompt:
         raise FaithsumError("the prompt has no tokens")
     if not 0 <= min(prompt) <= max(prompt) < shape.vocabulary:
@@ -40,7 +40,7 @@ def streams_of(request: Generate, model: Model, pooling: Pooling | None) -> tupl
         last = len(prompt) - 1
         return Stream(list(prompt), last + request.max_new_tokens, last, last, origin, **more)
 
-    beams = [stream(request.prompt, pooling=pooling, keep=request.keep) for _ in range(request.beams)]
+    beams = [stream(request.prompt, pooling=pooling, keep=request.pin_prompt) for _ in range(request.beams)]
     return beams, [] if request.negative is None else [stream(request.negative, request.negative_origin)]
 
 
@@ -54,7 +54,7 @@ class Row:
         self.beams, self._negative = streams_of(request, model, None if self._source else request.pooling)
         self.streams = [*([self._source] if self._source else []), *self.beams, *self._negative]
         self._copies: list[Copy] = []
-        self._lookup = native.Lookup(request.prompt, request.likely)
+        self._lookup = native.Lookup(request.prompt, request.draft_hint)
         self.guesses: list[int] = []  # in the step that it last read in, and not yet judged
 
     def new_tokens(self, beam: int) -> list[int]:

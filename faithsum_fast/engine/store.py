@@ -18,9 +18,9 @@ class Store:
 
     def __init__(self, model: Model, capacity: int, frugal: bool = False) -> None:
         self._capacity, self._frugal = capacity, frugal
-        empty = torch.empty(model.shape.kv_heads, 0, model.shape.head_dim, dtype=model.dtype, device=model.device)
-        self.keys: list[Tensor] = [empty] * model.shape.layers
-        self.values: list[Tensor] = [empty] * model.shape.layers
+        empty = torch.empty(model.config.kv_heads, 0, model.config.head_dim, dtype=model.dtype, device=model.device)
+        self.keys: list[Tensor] = [empty] * model.config.layers
+        self.values: list[Tensor] = [empty] * model.config.layers
         self._used = 0
 
     def reserve(self, slots: int) -> None:

@@ -10,7 +10,7 @@ import torch
 from faithsum_fast.engine.cache import Lease, PrefixCache
 from faithsum_fast.engine.limits import Guessing
 from faithsum_fast.engine.store import Store
-from faithsum_fast.models.base import Cross, Model, Source, Step
+from faithsum_fast.models.base import Cross, ForwardBatch, Model, Source
 from faithsum_fast.ops.attention_plan import AttentionPlan, NativeReaders, Pooling, Reader, Span, clip, slots_of
 from faithsum_fast.ops.layer_steps import Slots
 
@@ -131,7 +131,7 @@ class Batch:
         """Adds the last rows to be read: their tokens, positions and slots, [3, rows]."""
         self._rest, self._rest_rows = readers, rows
 
-    def step(self, model: Model, store: Store) -> Step | None:
+    def step(self, model: Model, store: Store) -> ForwardBatch | None:
         """Puts in the store what the step reads. None if encoding was all there was to do."""
         if self._new_sources:
             model.encode(self._new_sources, store.keys, store.values)
@@ -148,13 +148,13 @@ class Batch:
             return None
 
         def plan(families: list[list[Reader]], rest: NativeReaders | None = None) -> AttentionPlan | None:
-            heads = model.shape.heads, model.shape.kv_heads
+            heads = model.config.heads, model.config.kv_heads
             return AttentionPlan(families, *heads, model.device, rest) if families or rest else None
 
         read = plan([[chunk.reader for chunk in family] for family in self._families], self._rest)
         prefill = plan([[chunk.reader] for chunk in self._prefill])
         inputs = torch.from_numpy(tokens), torch.from_numpy(positions), Slots(slots, model.device)
-        step = Step(*inputs, store.keys, store.values, read, prefill, None, self.early_layers)
+        step = ForwardBatch(*inputs, store.keys, store.values, read, prefill, None, self.early_layers)
         step.by_head = [] if self.by_head else None
         if cross := plan([[reader] for _, reader in self._cross]):
             step.cross = Cross(cross, [source for source, reader in self._cross for _ in range(reader.queries)])

@@ -120,7 +120,10 @@ class Tasks:
 
     def _start(self, request: Request) -> jobs.Job:
         job = jobs.start(request, self._model, self.limits.logit_rows)
-        if isinstance(request, Generate) and (tokens := len(request.prompt) + request.later) > self.limits.cache_tokens:
+        if (
+            isinstance(request, Generate)
+            and (tokens := len(request.prompt) + request.reserve_tokens) > self.limits.cache_tokens
+        ):
             raise self.limits.refusal(self._model, tokens)
         return job
 

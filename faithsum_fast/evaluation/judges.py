@@ -11,8 +11,9 @@ from faithsum_fast.engine.loop import Run
 from faithsum_fast.engine.requests import Generate, Recipe
 from faithsum_fast.errors import FaithsumError, optional_module
 from faithsum_fast.evaluation.base import Values
+from faithsum_fast.models.info import end_tokens
 from faithsum_fast.models.loading import load
-from faithsum_fast.models.prepare import convert, end_tokens
+from faithsum_fast.models.prepare import convert
 from faithsum_fast.text.chat import ChatEncoder
 
 TIMEOUT_SECONDS, RETRIES, REQUESTS_AT_ONCE = 60.0, 4, 8
@@ -43,7 +44,7 @@ class LocalJudge:
             while True:
                 # The messages begin alike. Keeping the first holds that beginning in the cache for all the rest.
                 generations = yield [
-                    Generate(ids, questions.max_new_tokens, end_tokens=self._end_tokens, keep=index == 0)
+                    Generate(ids, questions.max_new_tokens, end_tokens=self._end_tokens, pin_prompt=index == 0)
                     for index, ids in enumerate(self._encoder.encode(message).ids for message in questions.messages)
                 ]
                 questions = interview.send([self._encoder.decode(each.tokens) for each in generations])

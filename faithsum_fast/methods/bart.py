@@ -38,14 +38,6 @@ class Checkpoint:
     generation: Mapping[str, Any]  # the settings that are not None
     prefix: str  # goes before every text; PROM is trained with a space
 
-    @classmethod
-    def of(cls, model: Any) -> "Checkpoint":
-        """The generation config, with any gaps filled by the config's older settings for summarisation."""
-        older = (getattr(model.config, "task_specific_params", None) or {}).get("summarization", {})
-        own = {name: value for name, value in vars(model.generation_config).items() if value is not None}
-        start = {"decoder_start_token_id": model.config.decoder_start_token_id}
-        return cls(start | older | own, getattr(model.config, "prefix", None) or "")
-
     def defaults(self, max_new_tokens: int | None) -> dict[str, Any]:
         """As options of `Summarizer`. A `max_length` or `min_length` counts the start token."""
         config = self.generation
@@ -79,7 +71,7 @@ class BartRecipes(Recipes):
     def room(self, reply: int | None) -> int:
         return self.context - 2
 
-    def summarize(self, document: Document, result: Summary, keep: bool = False) -> Recipe[None]:
+    def summarize(self, document: Document, result: Summary, pin_prompt: bool = False) -> Recipe[None]:
         settings = self.settings
         source, sentences = self._source(document, result)
         # transformers penalises logits when it decodes greedily, and log-probabilities when it searches.

@@ -13,7 +13,7 @@ from faithsum_fast.checking.support import Checker, Claim, Verdict
 from faithsum_fast.engine.requests import Call, Generation, Recipe
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.methods.settings import Settings
-from faithsum_fast.models.base import Shape
+from faithsum_fast.models.base import ModelConfig
 from faithsum_fast.results.columns import field_of
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.chat import ChatEncoder, Encoded
@@ -29,7 +29,7 @@ class Parts(NamedTuple):
     """What recipes work with. The last two are there if the settings need them."""
 
     encoder: ChatEncoder
-    shape: Shape
+    config: ModelConfig
     end_tokens: Collection[int]
     heads: Sequence[Head] | None = None
     checker: Checker | None = None
@@ -52,13 +52,13 @@ class Recipes(ABC):
 
     def __init__(self, settings: Settings, parts: Parts) -> None:
         self.settings, self._encoder, self._end_tokens = settings, parts.encoder, parts.end_tokens
-        self.context, self._checker = parts.shape.context, parts.checker
-        self._all_heads = attention.head_weights(parts.shape, settings.attention_layers)
-        self._chosen_heads = self._all_heads if parts.heads is None else heads.head_weights(parts.shape, parts.heads)
+        self.context, self._checker = parts.config.context, parts.checker
+        self._all_heads = attention.head_weights(parts.config, settings.attention_layers)
+        self._chosen_heads = self._all_heads if parts.heads is None else heads.head_weights(parts.config, parts.heads)
 
     @abstractmethod
-    def summarize(self, document: Document, result: Summary, keep: bool = False) -> Recipe[None]:
-        """With `keep`, the prompt stays cached for what the caller asks next."""
+    def summarize(self, document: Document, result: Summary, pin_prompt: bool = False) -> Recipe[None]:
+        """With `pin_prompt`, the prompt stays cached for what the caller asks next."""
 
     @abstractmethod
     def fits(self, document: Document, reply: int | None) -> bool:

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from faithsum_fast.attribution.heads import Head
-from faithsum_fast.engine.budget import Budget
 from faithsum_fast.engine.limits import Limits
 from faithsum_fast.engine.loop import Run
 from faithsum_fast.engine.requests import Recipe
 from faithsum_fast.errors import FaithsumError
+from faithsum_fast.kvcache.budget import Budget
 from faithsum_fast.methods.base import Recipes
 from faithsum_fast.methods.settings import Settings
-from faithsum_fast.models.base import Model, Shape
+from faithsum_fast.models.base import Model, ModelConfig
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.chat import ChatEncoder
 from faithsum_fast.text.overlap import Overlap, ranked, words_of
@@ -39,9 +39,9 @@ def bundled_documents() -> list[Document]:
     return [Document.split(json.loads(line)["document"]) for line in lines]
 
 
-def settings_for(shape: Shape) -> Settings:
+def settings_for(config: ModelConfig) -> Settings:
     """Greedy, whatever the model's own generation config says."""
-    new_tokens = min(SUMMARY_TOKENS, shape.context // 6)
+    new_tokens = min(SUMMARY_TOKENS, config.context // 6)
     return Settings("plain", "attention", citations=False, max_new_tokens=new_tokens)
 
 
@@ -74,13 +74,13 @@ def choose_heads(
     limits = Limits.of(model, BATCH_SIZE, memory)
     shares = torch.cat(list(Run(model, (_shares(recipes, passage) for passage in passages), limits)))
     best = ranked(shares.mean(0).flatten().tolist())[: min(HEADS, max(1, shares[0].numel() // 2))]
-    return [list(divmod(index, model.shape.heads)) for index in best], len(shares)
+    return [list(divmod(index, model.config.heads)) for index in best], len(shares)
 
 
 def _shares(recipes: Recipes, passage: Document) -> Recipe[Tensor]:
     """[statements, layers, heads]: how much of a head's attention on the passage is on the best-matching sentence."""
     result, overlap = Summary(None, {}, {}), Overlap(passage.sentences)
-    yield from recipes.summarize(passage, result, keep=True)
+    yield from recipes.summarize(passage, result, pin_prompt=True)
     text = str(result)
     if not any(overlap.scores(words_of(text))):  # a model that cannot summarise can still be made to quote
         text = passage.sentence(len(passage.spans) // 2)

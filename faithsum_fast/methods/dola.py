@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from faithsum_fast.errors import FaithsumError
-from faithsum_fast.models.base import Shape
+from faithsum_fast.models.base import ModelConfig
 
 
-def candidate_layers(choice: str | Sequence[int], shape: Shape) -> tuple[int, ...]:
+def candidate_layers(choice: str | Sequence[int], config: ModelConfig) -> tuple[int, ...]:
     """Layer j is the residual stream after j blocks."""
-    blocks = shape.layers
+    blocks = config.layers
     if choice == "low":
         # With tied embeddings, layer 0 would only predict its own input token.
-        first = min(2, blocks - 1) if shape.tied_embeddings else 0
+        first = min(2, blocks - 1) if config.tied_embeddings else 0
         return tuple(range(first, 20 if blocks > 40 else blocks // 2, 2)) or (first,)
     if choice == "high":
         return tuple(range(blocks - 20 if blocks > 40 else blocks // 2, blocks, 2))

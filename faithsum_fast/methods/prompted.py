@@ -28,7 +28,7 @@ class PromptedRecipes(Recipes):
         super().__init__(settings, parts)
         self._wording = settings.wording
         self._rule = Rule(settings.alpha, penalty=settings.repetition_penalty)
-        dola_layers = candidate_layers(settings.dola_layers, parts.shape)
+        dola_layers = candidate_layers(settings.dola_layers, parts.config)
         if settings.method == "adacad":
             self._rule = replace(self._rule, alpha=settings.alpha_floor, adaptive=True)
         elif settings.method == "dola":
@@ -68,7 +68,7 @@ class PromptedRecipes(Recipes):
             return max(frame, len(self._encoder.encode(wording.extraction("", count)).ids)) + listing
         return frame
 
-    def summarize(self, document: Document, result: Summary, keep: bool = False) -> Recipe[None]:
+    def summarize(self, document: Document, result: Summary, pin_prompt: bool = False) -> Recipe[None]:
         points: list[str] = []
         draft: list[int] = []
         if self.settings.method in GUIDED:
@@ -80,7 +80,9 @@ class PromptedRecipes(Recipes):
         # With no key sentences this is the plain method, which the paper does not penalise.
         unpenalised = self.settings.preset == "paper" and self.settings.method in GUIDED and not points
         rule = Rule() if unpenalised else self._rule
-        request = replace(self._request(prompt), negative=negative_ids, rule=rule, likely=draft, keep=keep)
+        request = replace(
+            self._request(prompt), negative=negative_ids, rule=rule, draft_hint=draft, pin_prompt=pin_prompt
+        )
         sources = [quote["source"] for quote in result.quotes] if result.quotes else result.key_sentences or []
         request, by_source = self._citing(request, prompt, positive, document, sources)
         (final,) = yield [request]
@@ -140,7 +142,9 @@ class PromptedRecipes(Recipes):
     def _draft(self, document: Document, result: Summary) -> Recipe[tuple[list[str], list[int]]]:
         """The key sentences, and the tokens written to find them."""
         prompt = self._prompt(result, "draft", self._wording.base_message(document.text))
-        request = replace(self._request(prompt), keep=True, later=self._second_pass_slots(prompt, document))
+        request = replace(
+            self._request(prompt), pin_prompt=True, reserve_tokens=self._second_pass_slots(prompt, document)
+        )
         if self.settings.pools:
             sentences = self._sentence_tokens(prompt, document)
             (draft,) = yield [replace(request, pooling=Pooling(sentences, self._scoring_heads))]

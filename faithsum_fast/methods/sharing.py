@@ -38,7 +38,7 @@ def together(recipes: Sequence[Recipe[Result]]) -> Recipe[list[Result]]:
 def _answers(requests: Sequence[Request], known: dict[Hashable, Any]) -> Recipe[list[Any]]:
     keys, new = list(map(_key, requests)), dict[Hashable, Request]()
     for key, request in zip(keys, requests, strict=True):
-        if key not in known and (key not in new or getattr(request, "keep", False)):
+        if key not in known and (key not in new or getattr(request, "pin_prompt", False)):
             new[key] = request
     known.update(zip(new, (yield list(new.values())), strict=True))
     return [known[key] for key in keys]
@@ -51,7 +51,9 @@ def _key(request: Request) -> Hashable:
     if isinstance(request, Generate) and request.negative is None:
         request = replace(request, rule=replace(request.rule, alpha=0.0))
     return tuple(
-        _frozen(getattr(request, each.name)) for each in fields(request) if each.name not in ("keep", "later", "likely")
+        _frozen(getattr(request, each.name))
+        for each in fields(request)
+        if each.name not in ("pin_prompt", "reserve_tokens", "draft_hint")
     )
 
 

@@ -37,11 +37,11 @@ class Branch(NamedTuple):
 
 
 class VerifiedRecipes(PromptedRecipes):
-    def summarize(self, document: Document, result: Summary, keep: bool = False) -> Recipe[None]:
+    def summarize(self, document: Document, result: Summary, pin_prompt: bool = False) -> Recipe[None]:
         plain = Way(self._wording.base_message(document.text))
         prompt = self._prompt(result, "positive", plain.positive)
         request, by_source = self._citing(self._request(prompt), prompt, plain.positive, document, ())
-        (first,) = yield [replace(request, rule=self._rule, keep=True)]
+        (first,) = yield [replace(request, rule=self._rule, pin_prompt=True)]
         written, result.draft = by_source(first), self._text(first.tokens)
         known: dict[str, Verdict] = {}
         index = repairs = 0
@@ -98,7 +98,7 @@ class VerifiedRecipes(PromptedRecipes):
         """Each way's version of the last sentence from token `fork` on, or None if it wrote none that could stand."""
         start, end = sentences[-1].tokens
         limits = (start + end) // 2 - fork, start + 3 * (end - start) // 2 + SPARE_TOKENS - fork
-        results = yield from self._continue(document, ways, _cut(written, fork), *limits, likely=written.tokens)
+        results = yield from self._continue(document, ways, _cut(written, fork), *limits, draft_hint=written.tokens)
         return [None if each is None else self._branch(each, sentences) for each in results]
 
     def _branch(self, written: Generation, old: Sequence[Sentence]) -> Branch | None:
@@ -126,7 +126,13 @@ class VerifiedRecipes(PromptedRecipes):
         return whole or branch.written._replace(finish_reason="length")
 
     def _continue(
-        self, document: Document, ways: Sequence[Way], start: Generation, least: int, most: int, likely: Sequence[int]
+        self,
+        document: Document,
+        ways: Sequence[Way],
+        start: Generation,
+        least: int,
+        most: int,
+        draft_hint: Sequence[int],
     ) -> Recipe[list[Generation | None]]:
         """`start` and what each way writes after it, or None for a way that has no room."""
         most = min(most, self.settings.max_new_tokens - len(start.tokens))
@@ -144,7 +150,7 @@ class VerifiedRecipes(PromptedRecipes):
                     max_new_tokens=most,
                     min_new_tokens=max(0, least),
                     rule=self._rule,
-                    likely=likely,
+                    draft_hint=draft_hint,
                 )
                 asked[index] = self._citing(request, prompt, way.positive, document, way.evidence)
         results = yield [request for request, _ in asked.values()]

@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.pytorch_utils import Conv1D
 
 from faithsum_fast.errors import FaithsumError
-from faithsum_fast.models.base import Model, Shape, Step, context_of, has_long_rope
+from faithsum_fast.models.base import ForwardBatch, Model, ModelConfig, context_of, has_long_rope
 from faithsum_fast.ops.attention import NO_WINDOW, Softmax
 from faithsum_fast.ops.attention_plan import AttentionPlan, Reader, Span
 from faithsum_fast.ops.layer_steps import Slots
@@ -33,7 +33,7 @@ class _Mask(NamedTuple):
 
 @dataclass
 class _Pass:
-    step: Step
+    batch: ForwardBatch
     softmaxes: list[Softmax] = field(default_factory=list)  # one for each layer that has run
 
 
@@ -68,17 +68,17 @@ def _attend(
     if not isinstance(attention_mask, _Mask):
         raise FaithsumError("it builds its own attention mask")
     current = _current.get()
-    step, layer = current.step, len(current.softmaxes)
-    if not step.keys[layer:]:  # only in the first probe, which finds the model's shape this way
-        step.keys.append(torch.empty_like(key[0], memory_format=torch.contiguous_format))
-        step.values.append(torch.empty_like(step.keys[-1]))
-    if key.shape != value.shape or step.keys[0].shape[::2] != key.shape[1::2]:
+    batch, layer = current.batch, len(current.softmaxes)
+    if not batch.keys[layer:]:  # only in the first probe, which finds the model's shape this way
+        batch.keys.append(torch.empty_like(key[0], memory_format=torch.contiguous_format))
+        batch.values.append(torch.empty_like(batch.keys[-1]))
+    if key.shape != value.shape or batch.keys[0].shape[::2] != key.shape[1::2]:
         raise FaithsumError("its heads differ in size between layers, or between keys and values")
-    step.keys[layer][:, step.slots.tensor] = key[0]
-    step.values[layer][:, step.slots.tensor] = value[0]
+    batch.keys[layer][:, batch.slots.tensor] = key[0]
+    batch.values[layer][:, batch.slots.tensor] = value[0]
     softmax = Softmax(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap or 0.0)
     current.softmaxes.append(softmax)
-    return step.attend(layer, query[0].transpose(0, 1).contiguous(), softmax)[None], None
+    return batch.attend(layer, query[0].transpose(0, 1).contiguous(), softmax)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)
@@ -116,7 +116,7 @@ class Adapter(Model):
         self._heads, self._given = config.num_attention_heads, ContextVar[Any]("hidden")
         self._tap_blocks(config.num_hidden_layers)
         kv_heads, _, head_dim = self._probe(tokens, expected, config).shape
-        self.shape = Shape(
+        self.config = ModelConfig(
             layers=config.num_hidden_layers,
             heads=self._heads,
             kv_heads=kv_heads,
@@ -131,16 +131,16 @@ class Adapter(Model):
         copies = 2 if self.device.type == "cpu" else 1  # the packed weights, beside the modules' own
         self.weight_bytes = copies * sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
 
-    def forward(self, step: Step) -> Tensor:
-        token = _current.set(_Pass(step))
+    def forward(self, batch: ForwardBatch) -> Tensor:
+        token = _current.set(_Pass(batch))
         try:
             # With a mask given, transformers does not look for sequence breaks among the positions.
-            inputs = {"input_ids": step.tokens[None], "attention_mask": torch.ones_like(step.tokens[None])}
-            out = self._run_body(**inputs, position_ids=step.positions[None], use_cache=False)
+            inputs = {"input_ids": batch.tokens[None], "attention_mask": torch.ones_like(batch.tokens[None])}
+            out = self._run_body(**inputs, position_ids=batch.positions[None], use_cache=False)
         finally:
             _current.reset(token)
         self._output_type = type(out)
-        return out.last_hidden_state[0, : step.reads]
+        return out.last_hidden_state[0, : batch.reads]
 
     def project(self, hidden: Tensor) -> Tensor:
         return self._head(hidden)
@@ -159,9 +159,9 @@ class Adapter(Model):
 
         def record(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             current = _current.get()
-            if (layer := len(current.softmaxes)) in current.step.early_layers:
+            if (layer := len(current.softmaxes)) in current.batch.early_layers:
                 hidden = args[0] if args else kwargs["hidden_states"]
-                current.step.early[layer] = hidden.flatten(0, -2)[: current.step.reads].clone()
+                current.batch.early[layer] = hidden.flatten(0, -2)[: current.batch.reads].clone()
 
         lists = (module for module in self._body.modules() if isinstance(module, nn.ModuleList))
         blocks = next((blocks for blocks in lists if len(blocks) == layers), None)
@@ -190,9 +190,9 @@ class Adapter(Model):
             plan = AttentionPlan([[reader]], self._heads, kv_heads, self.device)
             positions = np.arange(start, PROBE_TOKENS)
             slots = Slots(positions, self.device)
-            step = Step(tokens[start:], slots.tensor.long(), slots, keys, values, plan, None)
+            batch = ForwardBatch(tokens[start:], slots.tensor.long(), slots, keys, values, plan, None)
             try:
-                found = self.logits(self.forward(step))
+                found = self.logits(self.forward(batch))
             except FaithsumError:
                 raise
             except (AttributeError, IndexError, LookupError, TypeError, ValueError) as error:

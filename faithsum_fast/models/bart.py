@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from faithsum_fast.models.bart_layers import DecoderBlock, Embedding, Encoder, Writer
-from faithsum_fast.models.base import Cross, Model, Shape, Source, Step
+from faithsum_fast.models.base import Cross, ForwardBatch, Model, ModelConfig, Source
 from faithsum_fast.models.prom import PromConfig
 from faithsum_fast.ops.attention_plan import slots_of
 from faithsum_fast.ops.layer_steps import Slots
@@ -26,7 +26,7 @@ class Bart(Model):
         self._decoder = [DecoderBlock(block, config.activation_function) for block in decoder.layers]
         self._head = Linear((model.lm_head.weight.detach(), model.final_logits_bias[0].to(model.dtype)), float_out=True)
         self.dtype, self.device = model.dtype, model.device
-        self.shape = Shape(
+        self.config = ModelConfig(
             layers=len(self._decoder),
             heads=config.decoder_attention_heads,
             kv_heads=config.decoder_attention_heads,
@@ -43,30 +43,30 @@ class Bart(Model):
     def encode(self, sources: Sequence[Source], keys: list[Tensor], values: list[Tensor]) -> None:
         states = self._encoder([source.tokens for source in sources])
         slots = Slots(slots_of([span for source in sources for span in source.spans]), self.device)
-        write = Writer(slots, self.shape.head_dim)
+        write = Writer(slots, self.config.head_dim)
         for block, *caches in zip(self._decoder, keys, values, strict=True):
             key, value = block.cross_key_value.each(states)
-            write(key[:, : self.shape.head_dim], key, value, *caches)  # there are no queries; one head stands in
+            write(key[:, : self.config.head_dim], key, value, *caches)  # there are no queries; one head stands in
         for source, own in zip(sources, states.split([len(source.tokens) for source in sources]), strict=True):
             self._remember(source, own)
 
     def _remember(self, source: Source, states: Tensor) -> None:
         """Keeps what decoding needs of the encoder's states [positions, hidden], besides keys and values."""
 
-    def forward(self, step: Step) -> Tensor:
-        return self._run_decoder(step, self._embedding(step.tokens, step.positions))
+    def forward(self, batch: ForwardBatch) -> Tensor:
+        return self._run_decoder(batch, self._embedding(batch.tokens, batch.positions))
 
-    def _run_decoder(self, step: Step, residual: Tensor) -> Tensor:
-        cross, write = cross_of(step), Writer(step.slots, self.shape.head_dim)
+    def _run_decoder(self, batch: ForwardBatch, residual: Tensor) -> Tensor:
+        cross, write = cross_of(batch), Writer(batch.slots, self.config.head_dim)
         x = self._embedding.norm(residual, None)
         for layer, block in enumerate(self._decoder):
-            caches = step.keys[layer], step.values[layer]
+            caches = batch.keys[layer], batch.values[layer]
             query, key, value = block.query_key_value.each(x)
-            attended = step.attend(layer, write(query, key, value, *caches), block.softmax)
+            attended = batch.attend(layer, write(query, key, value, *caches), block.softmax)
             x = block.attention_norm(residual, block.attention_out(attended.flatten(1)))
             query = block.cross_query(x).view_as(attended)
             key_weights = cross.key_weights if block is self._decoder[-1] else None
-            attended = step.pool(layer, query, cross.plan, block.softmax, key_weights)
+            attended = batch.pool(layer, query, cross.plan, block.softmax, key_weights)
             x = block.feed_forward(residual, block.cross_norm(residual, block.cross_out(attended.flatten(1))))
         return x
 
@@ -74,7 +74,7 @@ class Bart(Model):
         return self._head(hidden)
 
 
-def cross_of(step: Step) -> Cross:
-    if step.cross is None or step.prefill is not None:
+def cross_of(batch: ForwardBatch) -> Cross:
+    if batch.cross is None or batch.prefill_plan is not None:
         raise ValueError("BART's decoder needs a source, and a prompt of one token")
-    return step.cross
+    return batch.cross

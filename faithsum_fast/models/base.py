@@ -18,7 +18,7 @@ from faithsum_fast.ops.linear import Linear
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelConfig:
     layers: int
     heads: int
     kv_heads: int
@@ -73,7 +73,7 @@ class Cross:
 
 
 @dataclass
-class Step:
+class ForwardBatch:
     """One forward pass over packed tokens. The rows whose output is read come first."""
 
     tokens: Tensor  # [rows]
@@ -81,8 +81,8 @@ class Step:
     slots: Slots
     keys: list[Tensor]  # per layer, [kv_heads, capacity, head_dim]
     values: list[Tensor]
-    read: AttentionPlan | None
-    prefill: AttentionPlan | None
+    decode_plan: AttentionPlan | None
+    prefill_plan: AttentionPlan | None
     mass: Tensor | None = None  # [read rows, sentences]
     early_layers: Collection[int] = ()
     cross: Cross | None = None
@@ -92,16 +92,16 @@ class Step:
 
     @property
     def reads(self) -> int:
-        return self.read.rows if self.read else 0
+        return self.decode_plan.rows if self.decode_plan else 0
 
     def attend(self, layer: int, query: Tensor, softmax: Softmax) -> Tensor:
         """query is [rows, heads, head_dim], or only its read rows. The step's keys must be stored already."""
         keys, values, reads = self.keys[layer], self.values[layer], self.reads
         outputs = []
-        if self.read:
-            outputs.append(self.pool(layer, query[:reads], self.read, softmax))
-        if self.prefill and query.shape[0] > reads:
-            outputs.append(prefill_attention(query[reads:], keys, values, self.prefill, softmax))
+        if self.decode_plan:
+            outputs.append(self.pool(layer, query[:reads], self.decode_plan, softmax))
+        if self.prefill_plan and query.shape[0] > reads:
+            outputs.append(prefill_attention(query[reads:], keys, values, self.prefill_plan, softmax))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, out=output_like(query, query.shape))
 
     def pool(
@@ -122,7 +122,7 @@ def linear_of(*modules: Any, float_out: bool = False) -> Linear:
 
 
 class Model(ABC):
-    shape: Shape
+    config: ModelConfig
     dtype: torch.dtype
     device: torch.device
     weight_bytes: int
@@ -130,7 +130,7 @@ class Model(ABC):
     tapeable = False  # and on the CPU all its work goes through `perform`
 
     @abstractmethod
-    def forward(self, step: Step) -> Tensor:
+    def forward(self, batch: ForwardBatch) -> Tensor:
         """Stores the step's keys and values, and returns the final states of its read rows, [reads, hidden]."""
 
     @abstractmethod
@@ -141,8 +141,8 @@ class Model(ABC):
         """The output layer and whatever the model does after it."""
         return self.project(hidden)
 
-    def step_logits(self, step: Step, hidden: Tensor, rows: np.ndarray) -> Tensor:
-        """The logits of these rows of a step, whose `forward` returned hidden."""
+    def step_logits(self, batch: ForwardBatch, hidden: Tensor, rows: np.ndarray) -> Tensor:
+        """The logits of these rows of a batch, whose `forward` returned hidden."""
         return self.logits(hidden.index_select(0, upload(rows, self.device)))
 
     def encode(self, sources: Sequence[Source], keys: list[Tensor], values: list[Tensor]) -> None:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from faithsum_fast.models.bart import Bart, cross_of
-from faithsum_fast.models.base import Source, Step
+from faithsum_fast.models.base import ForwardBatch, Source
 from faithsum_fast.ops.backend import upload
 from faithsum_fast.ops.copy import Sources, copy_mixture
 
@@ -39,9 +39,9 @@ class Prom(Bart):
             self._weights = torch.cat([parameters["copy_weight.weight"][0], parameters["copy_weight.bias"]])
 
     def _remember(self, source: Source, states: Tensor) -> None:
-        states, padding = states.float(), (0, self.shape.context - len(states))
+        states, padding = states.float(), (0, self.config.context - len(states))
         ids = torch.tensor([source.tokens])  # sorted on the host, so that nothing waits for the device
-        ordered = Sources.of(F.pad(ids, padding), F.pad(torch.ones_like(ids), padding), self.shape.vocabulary)
+        ordered = Sources.of(F.pad(ids, padding), F.pad(torch.ones_like(ids), padding), self.config.vocabulary)
         gate_terms = F.pad(states @ self._gate_context, padding)
         indicator = gate_terms  # never read by a pointer-generator
         if self._indicator is not None:
@@ -49,17 +49,17 @@ class Prom(Bart):
         sorted_ids, order = (upload(table[0].numpy(), self.device) for table in (ordered.ids, ordered.order))
         source.for_copying = _Kept(sorted_ids, order, gate_terms, indicator)
 
-    def forward(self, step: Step) -> Tensor:
-        cross, embedded = cross_of(step), self._embedding(step.tokens, step.positions)
-        cross.key_weights = embedded.new_zeros(len(embedded), self.shape.context)
+    def forward(self, batch: ForwardBatch) -> Tensor:
+        cross, embedded = cross_of(batch), self._embedding(batch.tokens, batch.positions)
+        cross.key_weights = embedded.new_zeros(len(embedded), self.config.context)
         gate = embedded @ self._gate_input + self._gate_bias
-        hidden = self._run_decoder(step, embedded)
+        hidden = self._run_decoder(batch, embedded)
         gate_terms = torch.stack([source.for_copying.gate_terms for source in cross.sources])
         cross.gates = torch.sigmoid(gate + hidden.float() @ self._gate_state + (cross.key_weights * gate_terms).sum(1))
         return hidden
 
-    def step_logits(self, step: Step, hidden: Tensor, rows: np.ndarray) -> Tensor:
-        cross, index = cross_of(step), upload(rows, self.device)
+    def step_logits(self, batch: ForwardBatch, hidden: Tensor, rows: np.ndarray) -> Tensor:
+        cross, index = cross_of(batch), upload(rows, self.device)
         assert cross.key_weights is not None and cross.gates is not None
         sources = [cross.sources[row] for row in rows]
         sharing = gcd(*(len(list(run)) for _, run in groupby(sources)))  # a document's beams, as a rule
@@ -70,7 +70,7 @@ class Prom(Bart):
             x.unflatten(0, (-1, sharing))
             for x in (self.logits(hidden[index]), cross.key_weights[index], cross.gates[index])
         )
-        ordered, indicator = Sources(ids, order, self.shape.vocabulary), None if self._weights is None else indicators
+        ordered, indicator = Sources(ids, order, self.config.vocabulary), None if self._weights is None else indicators
         return copy_mixture(logits, attention, gates, ordered, indicator, self._weights, self._probabilities).flatten(
             0, 1
         )

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from faithsum_fast.models.base import Model, Shape, Step, context_of, has_long_rope, linear_of
+from faithsum_fast.models.base import ForwardBatch, Model, ModelConfig, context_of, has_long_rope, linear_of
 from faithsum_fast.ops.attention import NO_WINDOW, Softmax
 from faithsum_fast.ops.backend import CPU_KERNELS
 from faithsum_fast.ops.buffers import discard, output_like
@@ -69,7 +69,7 @@ class Llama(Model):
         dynamic = rotary.rope_type in ("dynamic", "longrope")  # these overwrite inv_freq after a long input
         self._frequencies = (rotary.original_inv_freq if dynamic else rotary.inv_freq).to(self.device, torch.float32)
         self._rotary_scale = rotary.attention_scaling
-        self.shape = Shape(
+        self.config = ModelConfig(
             layers=len(self._blocks),
             heads=config.num_attention_heads,
             kv_heads=config.num_key_value_heads,
@@ -83,25 +83,25 @@ class Llama(Model):
         )
         self.weight_bytes = self._embedding.nbytes + self._head.nbytes + sum(block.nbytes for block in self._blocks)
 
-    def forward(self, step: Step) -> Tensor:
-        reads = step.reads
-        embedded, update = output_like(self._embedding, (len(step.tokens), self.shape.hidden)), None
+    def forward(self, batch: ForwardBatch) -> Tensor:
+        reads = batch.reads
+        embedded, update = output_like(self._embedding, (len(batch.tokens), self.config.hidden)), None
         residual = output_like(embedded, embedded.shape, torch.float32)
         cos, sin = output_like(residual, (2, len(residual), len(self._frequencies)))
-        perform(self._embed, step.tokens, step.positions[:, None], embedded, residual, cos, sin)
+        perform(self._embed, batch.tokens, batch.positions[:, None], embedded, residual, cos, sin)
         for layer, block in enumerate(self._blocks):
             x = add_norm(residual, update, block.attention_norm, self._eps)
-            if layer in step.early_layers:
-                step.early[layer] = output_like(x, (reads, self.shape.hidden))
-                perform(step.early[layer].copy_, residual[:reads])
+            if layer in batch.early_layers:
+                batch.early[layer] = output_like(x, (reads, self.config.hidden))
+                perform(batch.early[layer].copy_, residual[:reads])
             query, key, value = block.query_key_value.each(x)
-            caches = step.keys[layer], step.values[layer]
-            query = rotate_and_store(query, key, value, cos, sin, step.slots, *caches, block.head_norms)
+            caches = batch.keys[layer], batch.values[layer]
+            query = rotate_and_store(query, key, value, cos, sin, batch.slots, *caches, block.head_norms)
             if block is self._blocks[-1]:  # the other rows were needed only for their keys and values
                 if not reads:
                     return x[:0]
                 query, residual = query[:reads], residual[:reads]
-            update = block.attention_out(step.attend(layer, query, block.softmax).flatten(1))
+            update = block.attention_out(batch.attend(layer, query, block.softmax).flatten(1))
             x = add_norm(residual, update, block.mlp_norm, self._eps)
             update = block.down(gated_silu(*block.gate_up.each(x)))
         return add_norm(residual, update, self._norm, self._eps)

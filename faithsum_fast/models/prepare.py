@@ -41,12 +41,6 @@ def convert(model: Any, consume: bool = False) -> Model:
         raise FaithsumError(f"the architecture {type(model).__name__} is not supported: {error}") from error
 
 
-def end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
-    ids = model.generation_config.eos_token_id
-    ids = tokenizer.eos_token_id if ids is None else ids
-    return frozenset([] if ids is None else [ids] if isinstance(ids, int) else ids)
-
-
 def _refuse_unsupported(model: Any) -> None:
     name = type(model).__name__
     if not all(hasattr(model, part) for part in ("config", "named_modules")):

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from faithsum_fast.models.base import Shape, context_of, has_long_rope
+from faithsum_fast.models.base import ModelConfig, context_of, has_long_rope
 from faithsum_fast.models.llama import is_llama_like
 from faithsum_fast.models.loading import DTYPES, without_weights
 
@@ -23,10 +23,10 @@ def weight_bytes(config: Any, dtype: torch.dtype, on_gpu: bool) -> tuple[int, in
     return (count + packed_twice) * dtype.itemsize, max(unpacked, converted - packed_twice * dtype.itemsize)
 
 
-def shape_of(config: Any) -> Shape:
+def model_config_of(config: Any) -> ModelConfig:
     """Of a decoder-only model."""
     heads, hidden = config.num_attention_heads, config.hidden_size
-    return Shape(
+    return ModelConfig(
         layers=config.num_hidden_layers,
         heads=heads,
         kv_heads=getattr(config, "num_key_value_heads", None) or heads,

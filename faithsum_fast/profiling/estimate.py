@@ -6,12 +6,12 @@ from functools import cached_property
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
-from faithsum_fast.engine.budget import FIRST_USE_BYTES, RUNTIME, Footprint, Sizes, resident_bytes
 from faithsum_fast.engine.limits import Limits
 from faithsum_fast.engine.store import size_on_gpu
+from faithsum_fast.kvcache.budget import FIRST_USE_BYTES, RUNTIME, Footprint, Sizes, resident_bytes
 from faithsum_fast.methods.settings import GUIDED
 from faithsum_fast.models.loading import loading
-from faithsum_fast.models.sizes import shape_of, weight_bytes
+from faithsum_fast.models.sizes import model_config_of, weight_bytes
 from faithsum_fast.profiling.plan import Plan
 from faithsum_fast.text.sentences import splitter
 
@@ -25,7 +25,7 @@ class Estimator:
     def __init__(self, plan: Plan) -> None:
         self._plan, config = plan, plan.config()
         weights, self._loading = weight_bytes(config, plan.torch_dtype, plan.on_gpu)
-        shape, itemsize = shape_of(config), plan.torch_dtype.itemsize
+        shape, itemsize = model_config_of(config), plan.torch_dtype.itemsize
         self._footprint = Footprint(shape, itemsize, weights, plan.on_gpu, by_flash=plan.on_gpu and itemsize == 2)
         self.most_tokens = shape.context - PROMPT_TOKENS - KEY_SENTENCE_TOKENS - plan.new_tokens
         splitter()  # now this process has imported what a run does

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from faithsum_fast.engine.budget import resident_bytes
+from faithsum_fast.kvcache.budget import resident_bytes
 
 
 def resident_peak(process: int | str = "self") -> int:

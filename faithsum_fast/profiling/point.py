@@ -11,15 +11,16 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from faithsum_fast.attribution.heads import Calibration, fingerprint
-from faithsum_fast.engine.budget import RUNTIME, Budget, Footprint, Sizes
+from faithsum_fast.attribution.heads import Calibration
 from faithsum_fast.engine.loop import Run
+from faithsum_fast.engine.oom import is_out_of_memory
 from faithsum_fast.engine.requests import Call, Generate, Recipe
-from faithsum_fast.engine.shortage import is_out_of_memory
 from faithsum_fast.errors import FaithsumError
+from faithsum_fast.kvcache.budget import RUNTIME, Budget, Footprint, Sizes
 from faithsum_fast.methods.calibrating import HEADS
 from faithsum_fast.methods.settings import GUIDED
-from faithsum_fast.models.base import Step
+from faithsum_fast.models.base import ForwardBatch
+from faithsum_fast.models.info import fingerprint
 from faithsum_fast.models.loading import load
 from faithsum_fast.profiling.meter import Meter
 from faithsum_fast.profiling.plan import OURS, Plan
@@ -76,10 +77,10 @@ def _ours(plan: Plan, method: str, length: int, meter: Meter) -> Sizes:
 
     run, slots = Run(work.model, [named(work.recipe(document, 0))], work.limits), 0
 
-    def before_step(step: Step) -> None:
+    def before_step(step: ForwardBatch) -> None:
         nonlocal slots
         slots = max(slots, step.keys[0].shape[1] if plan.on_gpu else run.cache.free.top)
-        meter.enter(f"{stage} {'prefill' if step.prefill else 'decoding'}")
+        meter.enter(f"{stage} {'prefill' if step.prefill_plan else 'decoding'}")
 
     run.before_step = before_step
     meter.enter("preparing")

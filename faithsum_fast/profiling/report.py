@@ -5,7 +5,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from faithsum_fast.engine.budget import format_size
+from faithsum_fast.kvcache.budget import format_size
 from faithsum_fast.results.terminal import printable
 
 FORMAT = 1  # of profile.json; see docs/memory.md

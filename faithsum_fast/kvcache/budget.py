@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from faithsum_fast.errors import FaithsumError
-from faithsum_fast.models.base import Model, Shape
+from faithsum_fast.models.base import Model, ModelConfig
 from faithsum_fast.ops import flash
 
 _UNITS = {"": 1, "b": 1} | {
@@ -94,7 +94,7 @@ def refuse_past(total: int, needs: Sizes, what: str, remedy: str) -> None:
 class Footprint:
     """Counts a model's buffers from its shape alone. Every one grows at most in step with the tokens."""
 
-    shape: Shape
+    shape: ModelConfig
     itemsize: int
     weights: int
     on_gpu: bool
@@ -102,8 +102,8 @@ class Footprint:
 
     @classmethod
     def of(cls, model: Model) -> "Footprint":
-        by_flash = flash.serves(model.device, model.dtype, model.shape.head_dim)
-        return cls(model.shape, model.dtype.itemsize, model.weight_bytes, model.device.type == "cuda", by_flash)
+        by_flash = flash.serves(model.device, model.dtype, model.config.head_dim)
+        return cls(model.config, model.dtype.itemsize, model.weight_bytes, model.device.type == "cuda", by_flash)
 
     @property
     def slot_bytes(self) -> int:
