@@ -32,7 +32,7 @@ browser:
 
 # docs/benchmarks.md lists the options, as in: make bench ARGS='--data articles.jsonl -k summaries'
 bench: .venv/bench-tools
-	$(BIN)/pytest benchmarks --benchmark-quiet $(ARGS)
+	$(BIN)/pytest benchmarks/speed --benchmark-quiet $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

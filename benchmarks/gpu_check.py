@@ -17,16 +17,16 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 KERNEL_TESTS = (
-    "attention",
-    "layer_steps",
-    "vocabulary",
-    "backends",
-    "speculation",
-    "replay",
-    "copy",
-    "citations",
-    "checking",
-    "memory",
+    "ops/test_attention.py",
+    "ops/test_layer_steps.py",
+    "ops/test_vocabulary.py",
+    "ops/test_backends.py",
+    "ops/test_copy.py",
+    "engine/test_speculation.py",
+    "engine/test_replay.py",
+    "attribution/test_citations.py",
+    "checking/test_checking.py",
+    "profiling/test_memory.py",
 )
 TIMINGS = {"kernels": 120, "answers": 70, "many-documents": 330, "one-document": 60, "bart": 70}  # seconds
 LONG = ["profile", "--config", "llama-3.1-8b", "--lengths", "1k,8k,32k,128k", "--no-reference", "--device", "cuda"]
@@ -38,9 +38,9 @@ def stages(target: Path, rehearse: bool, wheels: list[str]) -> dict[str, tuple[i
     # On a GPU nearly all of a test's time is compilation, which workers share out.
     workers = min(12, os.cpu_count() or 1)
     test = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-p", "no:benchmark"]
-    test += [f"tests/test_{name}.py" for name in KERNEL_TESTS]
+    test += [f"tests/{name}" for name in KERNEL_TESTS]
     on_gpu = ["-n", str(workers), "-k", "triton or survive or (test_copy and not opcheck)"]
-    timing = ["-m", "benchmarks.gpu_timing"]
+    timing = ["-m", "benchmarks.gpu.timing"]
     timings = {name: (limit, [*timing, name]) for name, limit in TIMINGS.items()}
     timings |= {
         "estimate": (30, ["-m", "faithsum_fast", *LONG, "--estimate"]),

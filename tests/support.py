@@ -1,17 +1,19 @@
+import json
 from contextlib import contextmanager
+from importlib.resources import files
 from unittest.mock import patch
 
 import torch
 
-from benchmarks.agreement import SCORE_TOLERANCE, score_error, verdict
-from benchmarks.articles import SAMPLES, read_articles
-from benchmarks.synthetic import TINY, TINY_BART, random_model
 from faithsum_fast.engine.replay import Replayer
+from faithsum_fast.profiling.random_models import TINY, TINY_BART, random_model
 from faithsum_fast.profiling.stand_ins import END_TOKEN, LLAMA3_ROPE
+from faithsum_fast.reference.agreement import SCORE_TOLERANCE, score_error, verdict
 from faithsum_fast.text.sentences import split_sentences
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ARTICLES = read_articles(SAMPLES)
+SAMPLES = files("faithsum_fast") / "data" / "samples.jsonl"
+ARTICLES = [json.loads(line)["document"] for line in SAMPLES.read_text("utf-8").splitlines()]
 OWN_FAMILIES = {
     "llama": {
         "rope_parameters": LLAMA3_ROPE | {"original_max_position_embeddings": 64},

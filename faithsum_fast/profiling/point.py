@@ -24,8 +24,8 @@ from faithsum_fast.models.info import fingerprint
 from faithsum_fast.models.loading import load
 from faithsum_fast.profiling.meter import Meter
 from faithsum_fast.profiling.plan import OURS, Plan
-from faithsum_fast.profiling.reference import Reference
 from faithsum_fast.profiling.stand_ins import document_of_length, small_tokenizer
+from faithsum_fast.reference.methods import Reference
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.summarizer import owning, work_of
 

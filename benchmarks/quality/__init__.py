@@ -1,0 +1,1 @@
+"""Checks of answers and their quality on real models and data."""

@@ -1,0 +1,1 @@
+"""The timings that `make bench` runs."""

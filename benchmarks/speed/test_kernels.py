@@ -1,0 +1,135 @@
+"""Times every kernel at the model's shape against its PyTorch twin, and checks that they agree."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.harness.floor import Work
+from benchmarks.harness.kernel_cases import kernel_cases
+from benchmarks.harness.machine import seconds_of
+from benchmarks.harness.ratios import TWIN
+from benchmarks.speed.conftest import Figures, Timer
+from faithsum_fast.models.prepare import prepare
+from faithsum_fast.ops.linear import Linear
+from faithsum_fast.profiling.random_models import TINY
+
+
+class Kernel(NamedTuple):
+    ours: Callable[[], Any]
+    twin: Callable[[], Any]
+    work: Work
+
+
+def kernels_at(
+    shape: dict[str, Any], dtype: torch.dtype, device: torch.device, documents: int, keys: int
+) -> Iterator[tuple[str, Kernel]]:
+    """The same arguments give the same inputs."""
+    torch.manual_seed(0)
+    for case in kernel_cases(shape, dtype, device, documents, keys):
+        yield case.name, Kernel(case.kernel, case.twin, Work(case.flops, case.bytes_read))
+    for name, rows, outputs in (
+        ("one row", 1, shape["vocab_size"]),
+        ("decoding", 2 * documents, shape["vocab_size"]),
+        ("prefill", keys, 2 * shape["intermediate_size"]),
+    ):
+        x, weight = (torch.randn(count, shape["hidden_size"], dtype=dtype, device=device) for count in (rows, outputs))
+        work = Work(2 * rows * weight.numel(), weight.nbytes)
+        yield f"product, {name}", Kernel(partial(Linear((weight, None)), x), partial(F.linear, x, weight), work)
+
+
+NAMES = [name for name, _ in kernels_at(TINY, torch.float32, torch.device("cpu"), 2, 64)]
+
+
+@pytest.fixture(scope="module")
+def setting(pytestconfig: pytest.Config, loaded: tuple[Any, Any]) -> tuple[Any, ...]:
+    """The arguments of `kernels_at`."""
+    model = prepare(loaded[0])
+    shape = {
+        "num_attention_heads": model.config.heads,
+        "num_key_value_heads": model.config.kv_heads,
+        "head_dim": model.config.head_dim,
+        "hidden_size": model.config.hidden,
+        "intermediate_size": model.config.intermediate,
+        "vocab_size": model.config.vocabulary,
+    }
+    return shape, model.dtype, model.device, *map(pytestconfig.getoption, ("kernel_documents", "kernel_keys"))
+
+
+@pytest.fixture(scope="module")
+def kernels(setting: tuple[Any, ...]) -> dict[str, Kernel]:
+    return dict(kernels_at(*setting))
+
+
+@pytest.fixture(scope="module")
+def errors(setting: tuple[Any, ...]) -> dict[str, float]:
+    """Some kernels write to their arguments, so each side gets its own, and those are compared too."""
+    ours, theirs = dict(kernels_at(*setting)), dict(kernels_at(*setting))
+    return {name: _relative_error(_outcome(ours[name].ours), _outcome(theirs[name].twin)) for name in ours}
+
+
+@pytest.mark.sides(*(name + suffix for name in NAMES for suffix in ("", TWIN)), "flash-attn")
+def test_kernel(
+    timed: Timer,
+    turn: int,
+    side: str,
+    pytestconfig: pytest.Config,
+    figures: Figures,
+    need: Callable[[str], None],
+    book_floor: Callable[[Work], None],
+    setting: tuple[Any, ...],
+    kernels: dict[str, Kernel],
+    errors: dict[str, float],
+) -> None:
+    need(side)
+    if side == "flash-attn":
+        call, work = _flash_decoding(*setting), kernels["decode attention, single"].work
+    else:
+        ours, twin, work = kernels[side.removesuffix(TWIN)]
+        call = twin if side.endswith(TWIN) else ours
+    if side in errors:
+        figures["error"] = errors[side]
+        assert errors[side] <= max(1e-4, 4 * torch.finfo(setting[1]).eps)
+    call()
+    calls = max(1, math.ceil(pytestconfig.getoption("kernel_seconds") / seconds_of(call)))
+
+    @torch.inference_mode()
+    def repeat() -> None:
+        for _ in range(calls):
+            call()
+
+    timed(repeat, calls, "call", flops=work.flops, bytes=work.hidden_bytes)
+    book_floor(work)
+
+
+def _outcome(call: Callable[[], Any]) -> list[Any]:
+    result = call()
+    return [*(result if isinstance(result, tuple) else [result]), *getattr(call, "args", ())]
+
+
+def _relative_error(found: list[Any], expected: list[Any]) -> float:
+    """The largest difference over the largest value, in the tensor where that is worst. A NaN counts as infinite."""
+    errors = []
+    for ours, theirs in zip(found, expected, strict=False):
+        if isinstance(ours, Tensor) and isinstance(theirs, Tensor) and ours.numel():
+            difference = torch.where(ours == theirs, 0, ours.float() - theirs.float()).abs().nan_to_num(math.inf)
+            errors.append(float(difference.max() / theirs.float().nan_to_num(0, 0, 0).abs().max().clamp(min=1e-30)))
+    return max(errors)
+
+
+def _flash_decoding(
+    shape: dict[str, Any], dtype: torch.dtype, device: torch.device, documents: int, keys: int
+) -> Callable[[], Any]:
+    """The work of `decode attention, single`, in flash-attn's own layout."""
+    from flash_attn import flash_attn_with_kvcache
+
+    def random(tokens: int, heads: str) -> Tensor:
+        return torch.randn(documents, tokens, shape[heads], shape["head_dim"], dtype=dtype, device=device)
+
+    caches = [random(keys, "num_key_value_heads") for _ in range(2)]
+    return partial(flash_attn_with_kvcache, random(1, "num_attention_heads"), *caches)

@@ -1,0 +1,1 @@
+from tests.conftest import llama, model_folder, tokenizer  # noqa: F401
