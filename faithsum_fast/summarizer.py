@@ -40,8 +40,8 @@ from faithsum_fast.methods.sharing import together
 from faithsum_fast.methods.verified import VerifiedRecipes
 from faithsum_fast.models.base import Model
 from faithsum_fast.models.info import ModelInfo
-from faithsum_fast.models.loading import load
-from faithsum_fast.models.prepare import convert, prepare
+from faithsum_fast.models.prepare import prepare
+from faithsum_fast.models.pretrained import LoadedModel, load_model
 from faithsum_fast.results.columns import take_columns
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.chat import ChatEncoder
@@ -83,9 +83,10 @@ class Summarizer:
         name: str | os.PathLike[str] = DEFAULT_MODEL,
         dtype: str | torch.dtype | None = None,
         device: str | torch.device | None = None,
+        revision: str | None = None,
     ) -> "Summarizer":
         """Loads a hub model or a folder. By default in bfloat16, on a GPU if there is one."""
-        return owning(*load(name, dtype, device), cls)
+        return owning(load_model(name, dtype, device, revision), cls)
 
     @overload
     def summarize(self, documents: Row, method: str | None = None, **options: Any) -> Summary: ...
@@ -151,6 +152,7 @@ class Summarizer:
         options, columns, limits = parse_options(options, citing)
         settings, recorded = self._settings(options, citing)
         record = {"model": self._info.name, "dtype": str(model.dtype).removeprefix("torch."), **recorded}
+        record |= {"revision": self._info.revision} if self._info.revision else {}
         record |= {"columns": columns} if columns else {}
         parts = Parts(self._encoder, model.config, self._info.end_tokens)
         splitter()  # its imports take about 80 MiB, which the budget must see
@@ -215,12 +217,11 @@ class Summarizer:
         return result
 
 
-def owning(model: Any, tokenizer: Any, kind: type[Summarizer] = Summarizer) -> Summarizer:
-    """For a transformers model that nobody else uses, and which need not be held twice."""
+def owning(loaded: LoadedModel, kind: type[Summarizer] = Summarizer) -> Summarizer:
+    """A summariser that holds our own model, and no transformers model beside it."""
     summarizer = kind.__new__(kind)
-    summarizer._set_up(model, tokenizer)
-    summarizer._info = ModelInfo.of(model, tokenizer)
-    summarizer._source = convert(model, consume=True)
+    summarizer._set_up(loaded.model, loaded.tokenizer)
+    summarizer._info = loaded.info
     return summarizer
 
 

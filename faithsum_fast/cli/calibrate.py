@@ -22,6 +22,7 @@ def calibrate(
     output: Path | None,
     overwrite: bool,
     model: str,
+    revision: str | None,
     dtype: str | None,
     device: str | None,
     memory: str | None,
@@ -48,7 +49,7 @@ def calibrate(
             documents = [document_of(row, source.columns) for row in islice(source, PASSAGES)]
         quiet_loading()
         budget = replace(Budget.of(memory), whole_process=True)
-        found = summarizer.calibrate(loaded_within(budget, model, dtype, device), documents, budget)
+        found = summarizer.calibrate(loaded_within(budget, model, dtype, device, revision), documents, budget)
         path = output or own_path(found.fingerprint)
         path.parent.mkdir(parents=True, exist_ok=True)
         found.write(path)

@@ -21,7 +21,17 @@ from faithsum_fast.results.terminal import printable
 
 LIMITS = ("batch_size", "memory")
 BORROWED = (  # from `summarize`
-    *("model", "dtype", "device", "style", "instruction", "key_sentences", "attention_layers", "alpha_floor"),
+    *(
+        "model",
+        "revision",
+        "dtype",
+        "device",
+        "style",
+        "instruction",
+        "key_sentences",
+        "attention_layers",
+        "alpha_floor",
+    ),
     *("dola_layers", "repetition_penalty", "max_new_tokens", "min_new_tokens", "checker", "long", *LIMITS),
 )
 
@@ -81,7 +91,9 @@ def compare(
         if not (rows := list(islice(input_from(files, options, "jsonl", keep_columns=True), articles))):
             raise FaithsumError("the input has no rows")
         quiet_loading()
-        own = {name: options.pop(name) for name in ("model", "dtype", "device", "metrics", "timed_articles")}
+        own = {
+            name: options.pop(name) for name in ("model", "revision", "dtype", "device", "metrics", "timed_articles")
+        }
         limits = {name: options.pop(name) for name in LIMITS}
         for_metrics = {name: options.pop(name) for name in OPTIONS if name in options} | {"device": own["device"]}
         variants = variants_of(methods, attributions, alphas)

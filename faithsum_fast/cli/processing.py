@@ -32,6 +32,7 @@ def process(
     workers: int | None,
     ray_address: str | None,
     model: str,
+    revision: str | None,
     dtype: str | None,
     device: str | None,
     summary: str | None = None,
@@ -50,7 +51,7 @@ def process(
         _check_outputs(source, output, html, overwrite, resume)
         rows, several = _rows(source, summary)
         quiet_loading()
-        engine = stack.enter_context(Job(citing, model, dtype, device, options).engine(workers, ray_address))
+        engine = stack.enter_context(Job(citing, model, dtype, device, options, revision).engine(workers, ray_address))
         file = stack.enter_context(ResultFile.opened(output, resume)) if output else None
         counts = Counter[bool]()  # by whether the row failed
         if file and output and resume and output.is_file() and output.stat().st_size:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from faithsum_fast.cli.common import list_option, refusals
+from faithsum_fast.cli.common import list_option, refusals, revision_option
 from faithsum_fast.cli.progress import progress, say
 from faithsum_fast.errors import FaithsumError, optional_module
 from faithsum_fast.methods.settings import DEFAULT_CHECKER, DEFAULT_MODEL, METHODS, SOURCES, Settings
@@ -24,6 +24,7 @@ def _tokens(text: str) -> int:
 
 @click.command()
 @click.option("--model", help=f"A hub name or a folder.  [default: {DEFAULT_MODEL}]")
+@revision_option
 @click.option("--config", help="For random weights: llama-3.1-8b, a config.json, a hub name or a folder.")
 @list_option("--methods", click.Choice(METHODS), [Settings.method], "Separated by commas.", "--method")
 @list_option("--lengths", click.types.FuncParamType(_tokens), ["1k", "2k", "4k"], "Tokens in the document.")
@@ -40,6 +41,7 @@ def _tokens(text: str) -> int:
 @click.option("--overwrite", is_flag=True, help="Replace a profile in that folder.")
 def profile(
     model: str | None,
+    revision: str | None,
     config: str | None,
     methods: list[str],
     lengths: list[int],
@@ -71,7 +73,17 @@ def profile(
         if cap is None and not imagined:
             cap = Budget().resolve(place, 0)[0]
         kind, name = str(choose_dtype(dtype, place)).removeprefix("torch."), config or model or DEFAULT_MODEL
-        plan = Plan(name, bool(config), kind, "cuda" if imagined else str(place), attribution, new_tokens, cap, checker)
+        plan = Plan(
+            name,
+            bool(config),
+            kind,
+            "cuda" if imagined else str(place),
+            attribution,
+            new_tokens,
+            cap,
+            checker,
+            revision,
+        )
         if snapshots and (estimate or output is None or not plan.on_gpu):
             raise FaithsumError("--snapshots needs -o, and a measurement on a GPU")
         if estimate and attribution not in ("heads", "attention"):
@@ -95,7 +107,7 @@ def profile(
             "format": report.FORMAT,
             "kind": "estimate" if estimate else "measurement",
             "hardware": None if estimate else hardware_of(place),
-            "settings": asdict(plan),
+            "settings": {name: value for name, value in asdict(plan).items() if name != "revision" or value},
             "longest": {method: estimator.longest(method, cap) for method in methods} if estimate and cap else {},
             "points": done,
         }

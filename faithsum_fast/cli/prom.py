@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from faithsum_fast.cli.common import input_from, input_options, refusals, worker_options
+from faithsum_fast.cli.common import input_from, input_options, refusals, revision_option, worker_options
 from faithsum_fast.cli.progress import progress, say
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.results.terminal import printable
@@ -92,6 +92,7 @@ def prepare(
 )
 @option("--validation", type=_FILE, help="Pairs whose loss picks the best checkpoint.")
 @option("--model", default="facebook/bart-large", help="A BART or PROM model to start from.")
+@revision_option
 @option(
     "--mechanism",
     type=click.Choice(["prom", "pointer-generator", "none"]),

@@ -11,10 +11,10 @@ import torch
 
 from faithsum_fast.corpus.distributed import Cluster, batches
 from faithsum_fast.kvcache.budget import Budget, host_memory, refuse_past
-from faithsum_fast.models.loading import choose_device, choose_dtype, load_config
-from faithsum_fast.models.sizes import weight_bytes
+from faithsum_fast.models.loading import choose_device
+from faithsum_fast.models.pretrained import load_model
 from faithsum_fast.results.summary import Summary
-from faithsum_fast.summarizer import Summarizer, Work, work_of
+from faithsum_fast.summarizer import Summarizer, Work, owning, work_of
 
 ROWS_AT_ONCE = {False: 32, True: 512}  # for a worker, by whether it has a GPU
 
@@ -24,14 +24,17 @@ class Engine(NamedTuple):
     results: Callable[[Iterable[Any], int], Iterator[Summary]]  # from rows, and the number of the first
 
 
-def loaded_within(budget: Budget, model: str, dtype: str | None, device: str | None) -> Summarizer:
+def loaded_within(
+    budget: Budget, model: str, dtype: str | None, device: str | None, revision: str | None
+) -> Summarizer:
     """Refuses from the config alone a model that the budget cannot hold."""
-    place = choose_device(device)
-    weights, loading = weight_bytes(load_config(model), choose_dtype(dtype, place), place.type == "cuda")
-    total, others = budget.resolve(place, 0)
-    needs = others | {"weights": weights, "loading them": loading}
-    refuse_past(total, needs, "the model", "use a smaller model or dtype")
-    return Summarizer.from_pretrained(model, dtype, device)
+
+    def check_size(weights: int, loading: int) -> None:
+        total, others = budget.resolve(choose_device(device), 0)
+        needs = others | {"weights": weights, "loading them": loading}
+        refuse_past(total, needs, "the model", "use a smaller model or dtype")
+
+    return owning(load_model(model, dtype, device, revision, check_size))
 
 
 @dataclass(frozen=True)
@@ -41,13 +44,14 @@ class Job:
     dtype: str | None
     device: str | None
     options: dict[str, Any]  # of `summarize` or `cite`
+    revision: str | None = None
 
     def load(self, sharers: int = 1) -> Work:
         """The process is ours, so the budget covers all of it. By default, workers on one machine split its memory."""
         budget = replace(Budget.of(self.options.get("memory")), whole_process=True)
         if budget.given is None and sharers > 1:
             budget = replace(budget, given=int(0.7 * host_memory() / sharers))
-        summarizer = loaded_within(budget, self.model, self.dtype, self.device)
+        summarizer = loaded_within(budget, self.model, self.dtype, self.device, self.revision)
         return work_of(summarizer, self.options | {"memory": budget}, self.citing)
 
     @contextmanager

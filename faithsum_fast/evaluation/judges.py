@@ -11,9 +11,7 @@ from faithsum_fast.engine.loop import Run
 from faithsum_fast.engine.requests import Generate, Recipe
 from faithsum_fast.errors import FaithsumError, optional_module
 from faithsum_fast.evaluation.base import Values
-from faithsum_fast.models.info import end_tokens
-from faithsum_fast.models.loading import load
-from faithsum_fast.models.prepare import convert
+from faithsum_fast.models.pretrained import load_model
 from faithsum_fast.text.chat import ChatEncoder
 
 TIMEOUT_SECONDS, RETRIES, REQUESTS_AT_ONCE = 60.0, 4, 8
@@ -29,11 +27,10 @@ Interview = Generator[Questions, list[str], Values]  # about one example; it is 
 
 class LocalJudge:
     def __init__(self, name: str, dtype: str | None, device: str | None) -> None:
-        model, tokenizer = load(name, dtype, device)
-        if model.config.is_encoder_decoder:
+        self._model, tokenizer, info = load_model(name, dtype, device)
+        if info.generation is not None:
             raise FaithsumError(f"{name} cannot be the judge: it must be a decoder-only model that follows a prompt")
-        self._encoder, self._end_tokens = ChatEncoder(tokenizer, enable_thinking=False), end_tokens(model, tokenizer)
-        self._model = convert(model)
+        self._encoder, self._end_tokens = ChatEncoder(tokenizer, enable_thinking=False), info.end_tokens
 
     def answer(self, interviews: Iterable[Interview]) -> Iterator[Values | FaithsumError]:
         return iter(Run(self._model, map(self._recipe, interviews), Limits.of(self._model)))

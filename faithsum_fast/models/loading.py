@@ -52,18 +52,21 @@ def choose_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch
 
 
 def load(
-    name: str | os.PathLike[str], dtype: str | torch.dtype | None, device: str | torch.device | None
+    name: str | os.PathLike[str],
+    dtype: str | torch.dtype | None,
+    device: str | torch.device | None,
+    revision: str | None = None,
 ) -> tuple[Any, Any]:
     """Returns transformers' model and tokenizer."""
     name, device = os.fspath(name), choose_device(device)
     dtype = choose_dtype(dtype, device)
-    config, tokenizer = load_config(name), load_tokenizer(name)
-    return load_weights(_class_for(config), name, dtype).to(device), tokenizer
+    config, tokenizer = load_config(name, revision), load_tokenizer(name, revision)
+    return load_weights(_class_for(config), name, dtype, revision).to(device), tokenizer
 
 
-def load_config(name: str) -> Any:
+def load_config(name: str, revision: str | None = None) -> Any:
     with loading(name):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     if not is_bart(config) and (config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING):
         raise FaithsumError(f"the architecture {config.model_type} is not supported: it is not decoder-only or BART")
     return config
@@ -79,18 +82,20 @@ def without_weights(config: Any, dtype: torch.dtype) -> Any:
         return _class_for(config).from_config(deepcopy(config), dtype=dtype)
 
 
-def load_weights(auto_class: Any, name: str, dtype: torch.dtype) -> Any:
+def load_weights(auto_class: Any, name: str, dtype: torch.dtype, revision: str | None = None) -> Any:
     """Refuses a checkpoint that lacks weights, which transformers would fill at random."""
     with loading(name):
-        model, report = auto_class.from_pretrained(name, dtype=dtype, trust_remote_code=False, output_loading_info=True)
+        model, report = auto_class.from_pretrained(
+            name, dtype=dtype, revision=revision, trust_remote_code=False, output_loading_info=True
+        )
     if missing := sorted(report["missing_keys"]):
         raise FaithsumError(f"cannot load {name} as {type(model).__name__}: it has no weights for {missing[0]}")
     return model
 
 
-def load_tokenizer(name: str | os.PathLike[str]) -> Any:
+def load_tokenizer(name: str | os.PathLike[str], revision: str | None = None) -> Any:
     with loading(name):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder with no tokenizer
         raise FaithsumError(f"cannot load the model {name}: it has no tokenizer files")
     return tokenizer

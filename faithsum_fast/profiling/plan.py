@@ -23,6 +23,7 @@ class Plan:
     new_tokens: int
     cap: int | None  # bytes
     checker: str
+    revision: str | None = None
 
     @property
     def on_gpu(self) -> bool:
@@ -36,7 +37,7 @@ class Plan:
         if self.random_weights and self.model in SHAPES:
             family, shape = SHAPES[self.model]
             return AutoConfig.for_model(family, **shape, dtype=self.torch_dtype)
-        if (config := load_config(self.model)).is_encoder_decoder:
+        if (config := load_config(self.model, self.revision)).is_encoder_decoder:
             raise FaithsumError(
                 "only decoder-only models are profiled: BART never reads more than 1,024 tokens at once"
             )

@@ -20,8 +20,8 @@ from faithsum_fast.kvcache.budget import RUNTIME, Budget, Footprint, Sizes
 from faithsum_fast.methods.calibrating import HEADS
 from faithsum_fast.methods.settings import GUIDED
 from faithsum_fast.models.base import ForwardBatch
-from faithsum_fast.models.info import fingerprint
 from faithsum_fast.models.loading import load
+from faithsum_fast.models.pretrained import LoadedModel, load_model
 from faithsum_fast.profiling.meter import Meter
 from faithsum_fast.profiling.plan import OURS, Plan
 from faithsum_fast.profiling.stand_ins import document_of_length, small_tokenizer
@@ -34,7 +34,7 @@ LOADING = "loading"
 
 def _load(plan: Plan) -> tuple[Any, Any]:
     if not plan.random_weights:
-        return load(plan.model, plan.dtype, plan.device)
+        return load(plan.model, plan.dtype, plan.device, plan.revision)
     torch.manual_seed(0)
     with torch.device(plan.device):
         model = AutoModelForCausalLM.from_config(plan.config(), dtype=plan.torch_dtype).eval().requires_grad_(False)
@@ -43,19 +43,20 @@ def _load(plan: Plan) -> tuple[Any, Any]:
 
 
 def _ours(plan: Plan, method: str, length: int, meter: Meter) -> Sizes:
-    model, tokenizer = _load(plan)
+    if plan.random_weights:
+        loaded = LoadedModel.consuming(*_load(plan))
+    else:
+        loaded = load_model(plan.model, plan.dtype, plan.device, plan.revision)
     options: dict[str, Any] = {"method": method, "attribution": plan.attribution, "checker": plan.checker}
     options |= {"long": "error", "max_new_tokens": plan.new_tokens, "min_new_tokens": plan.new_tokens}
     options |= {"memory": Budget(plan.cap, whole_process=True), "speculate": not plan.random_weights}
     with tempfile.TemporaryDirectory() as folder:
         if plan.random_weights:  # they have nothing to calibrate, and any heads cost the same
             options["heads"] = path = Path(folder) / "heads.json"
-            last = range(model.config.num_hidden_layers)[-HEADS:]
-            Calibration("", fingerprint(model), [[layer, 0] for layer in last], 0).write(path)
-        summarizer = owning(model, tokenizer)
-        del model
-        work = work_of(summarizer, options, citing=False)
-    document, held, stage = document_of_length(tokenizer, length), meter.held(), ""
+            last = range(loaded.model.config.layers)[-HEADS:]
+            Calibration("", loaded.info.fingerprint, [[layer, 0] for layer in last], 0).write(path)
+        work = work_of(owning(loaded), options, citing=False)
+    document, held, stage = document_of_length(loaded.tokenizer, length), meter.held(), ""
 
     def named(recipe: Recipe[Summary]) -> Recipe[Summary]:
         nonlocal stage

@@ -41,6 +41,7 @@ class Training:
     precision: str
     save_steps: int
     seed: int
+    revision: str | None = None
 
 
 class _Trainer(Trainer):
@@ -116,7 +117,7 @@ def _last_checkpoint(output: Path) -> str | None:
 
 
 def _starting_model(options: Training) -> tuple[Any, Any]:
-    model, tokenizer = load(options.model, torch.float32, "cpu")
+    model, tokenizer = load(options.model, torch.float32, "cpu", options.revision)
     if isinstance(model, PromForConditionalGeneration):
         if options.open_gate or options.mechanism not in (None, model.config.mechanism):
             raise FaithsumError(

@@ -115,6 +115,7 @@ class Folder:
         written = (each for name, results in self._results.items() if name != LEAD.name for each in results)
         if all(each.error is not None for each in written):
             return  # a mistyped model, say, does not use up the folder
+        earlier, settings = ({"revision": None, **each} for each in (earlier, settings))  # stored only when given
         changes = [
             f"{name} was {_shown(earlier[name])} and is now {_shown(value)}"
             for name, value in settings.items()

@@ -40,6 +40,7 @@ class Comparison:
     metrics: Sequence[str]
     metric_options: Mapping[str, Any]
     timed_articles: int
+    revision: str | None = None
 
     def __post_init__(self) -> None:
         """Refuses what it can before any work."""
@@ -65,7 +66,7 @@ class Comparison:
         from faithsum_fast.evaluation.comparison.chart import as_svg
 
         settings = {"model": self.model, "dtype": str(self._dtype).removeprefix("torch.")}
-        settings |= shared_settings(self.options)
+        settings |= shared_settings(self.options) | ({"revision": self.revision} if self.revision else {})
         located = {"model": str(Path(self.model).resolve())} if Path(self.model).is_dir() else {}
         with Folder.claimed(path, settings | located, [input_of(row) for row in self.rows]) as folder:
             timing, seconds = self._summarize(folder)
@@ -94,7 +95,9 @@ class Comparison:
 
     def _summarize(self, folder: Folder) -> tuple[dict[str, Any] | None, dict[Variant, float]]:
         """Returns the conditions of the timing, and each variant's seconds per article."""
-        writer = Writer(folder, self.rows, self.model, self._dtype, self._device, self.options, self.limits)
+        writer = Writer(
+            folder, self.rows, self.model, self._dtype, self._device, self.options, self.limits, self.revision
+        )
         writer.write(self.variants)
         for index in self._kept:
             for variant in self.variants:

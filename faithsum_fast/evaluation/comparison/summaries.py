@@ -33,10 +33,11 @@ class Writer:
     device: torch.device
     options: Mapping[str, Any]
     limits: Mapping[str, Any]
+    revision: str | None = None
 
     @cached_property
     def _summarizer(self) -> Summarizer:
-        return Summarizer.from_pretrained(self.model, self.dtype, self.device)
+        return Summarizer.from_pretrained(self.model, self.dtype, self.device, self.revision)
 
     def write(self, variants: Sequence[Variant]) -> None:
         lacking = {
