@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks.harness.articles import SAMPLES, read_articles
 from faithsum_fast import Summarizer
-from faithsum_fast.methods.settings import GUIDED, METHODS
+from faithsum_fast.methods.table import GUIDED, METHODS
 from faithsum_fast.models.loading import load
 from faithsum_fast.reference.agreement import SCORE_TOLERANCE, score_error, verdict
 from faithsum_fast.reference.methods import Decoded, Reference

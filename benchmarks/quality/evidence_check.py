@@ -8,7 +8,9 @@ import numpy as np
 
 from benchmarks.harness.intervals import with_intervals
 from faithsum_fast import Summarizer
-from faithsum_fast.methods.settings import CITE_SOURCES
+from faithsum_fast.attribution.sources import CITE_SOURCES
+from faithsum_fast.methods.tasks import CITE
+from faithsum_fast.options import Options
 from faithsum_fast.summarizer import summarize_variants
 from faithsum_fast.text.overlap import Overlap, ranked, words_of
 
@@ -32,8 +34,8 @@ def main() -> None:
 
     rows = [json.loads(line) for line in args.data.read_bytes().splitlines()][:: args.every]
     rows = [row | {"summary": row["statement"]} for row in rows]
-    variants = [{"attribution": source} for source in args.sources]
-    results = list(summarize_variants(Summarizer.from_pretrained(args.model), rows, variants, citing=True))
+    variants = [Options.parse(CITE, {"attribution": source}) for source in args.sources]
+    results = list(summarize_variants(Summarizer.from_pretrained(args.model), rows, variants))
     if args.keep:
         args.keep.write_text("".join(json.dumps(each.to_dict()) + "\n" for own in results for each in own))
     scores = {"word overlap": [Overlap(row["sentences"]).scores(words_of(row["statement"])) for row in rows]}

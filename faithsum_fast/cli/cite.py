@@ -4,9 +4,10 @@ from typing import Any
 
 import click
 
+from faithsum_fast.attribution.sources import CITE_SOURCES
 from faithsum_fast.cli.common import setting, shared_options
 from faithsum_fast.cli.processing import process
-from faithsum_fast.methods.settings import CITE_SOURCES
+from faithsum_fast.methods.tasks import CITE
 
 
 @click.command()
@@ -18,4 +19,4 @@ def cite(**options: Any) -> None:
 
     Give one text file and --summary, or rows that have `document` and `summary`.
     """
-    process(citing=True, **options)
+    process(CITE, **options)

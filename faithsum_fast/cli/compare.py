@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from faithsum_fast.attribution.sources import SOURCES
 from faithsum_fast.cli.common import input_from, input_options, list_option, quiet_loading, refusals
 from faithsum_fast.cli.evaluate import metric_options
 from faithsum_fast.cli.summarize import summarize
@@ -16,7 +17,8 @@ from faithsum_fast.evaluation.comparison.presets import PRESETS
 from faithsum_fast.evaluation.comparison.variants import variants_of
 from faithsum_fast.evaluation.report import failures
 from faithsum_fast.evaluation.scoring import OPTIONS
-from faithsum_fast.methods.settings import METHODS, SOURCES, Settings
+from faithsum_fast.methods.settings import Settings
+from faithsum_fast.methods.table import METHODS
 from faithsum_fast.results.terminal import printable
 
 LIMITS = ("batch_size", "memory")
@@ -55,7 +57,7 @@ def _use_preset(context: click.Context, _: click.Parameter, name: str | None) ->
     callback=_use_preset,
     help="A table of the attribution paper, with its settings and metrics.",
 )
-@list_option("--methods", click.Choice(METHODS), METHODS, "Separated by commas.")
+@list_option("--methods", click.Choice(METHODS), list(METHODS), "Separated by commas.")
 @list_option("--attributions", click.Choice(SOURCES), [Settings.attribution], f"Any of {', '.join(SOURCES)}.")
 @list_option("--alphas", click.FLOAT, [Settings.alpha], "Weights of the contrast.")
 @click.option("--articles", type=click.IntRange(1), help="How many rows, from the first.  [default: all]")

@@ -13,6 +13,7 @@ import click
 from faithsum_fast.cli.common import Refusal, input_from, quiet_loading, refusals
 from faithsum_fast.cli.progress import progress, say
 from faithsum_fast.errors import FaithsumError
+from faithsum_fast.methods.tasks import Task
 from faithsum_fast.results.page import is_page, page_writer
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.results.terminal import as_text, printable
@@ -23,7 +24,7 @@ class Interruption(Refusal):
 
 
 def process(
-    citing: bool,
+    task: Task,
     files: Sequence[str],
     output: Path | None,
     html: Path | None,
@@ -44,18 +45,18 @@ def process(
         source = input_from(files, options, keep_columns=True)
         # Imported late, so that --help and usage errors do not wait for torch.
         from faithsum_fast.corpus.results import ResultFile
-        from faithsum_fast.corpus.workers import Job
-        from faithsum_fast.summarizer import parse_options
+        from faithsum_fast.corpus.workers import RunSpec
+        from faithsum_fast.options import Options
 
-        parse_options(options, citing)
+        spec = RunSpec(model, dtype, device, Options.parse(task, options), revision)
         _check_outputs(source, output, html, overwrite, resume)
         rows, several = _rows(source, summary)
         quiet_loading()
-        engine = stack.enter_context(Job(citing, model, dtype, device, options, revision).engine(workers, ray_address))
+        run = stack.enter_context(spec.started(workers, ray_address))
         file = stack.enter_context(ResultFile.opened(output, resume)) if output else None
         counts = Counter[bool]()  # by whether the row failed
         if file and output and resume and output.is_file() and output.stat().st_size:
-            counts.update(result.error is not None for result in file.earlier(rows, engine.settings()))
+            counts.update(result.error is not None for result in file.earlier(rows, run.settings()))
             say(f"Going on after {counts.total():,} rows, of which {counts[True]:,} failed.", sys.stderr)
         outlets: list[Callable[[Summary], None]] = [file.add] if file else []
         if html:
@@ -64,7 +65,7 @@ def process(
                 outlets[-1](result)
         bar = stack.enter_context(progress("documents", source.count, counts.total()))
         try:
-            for result in engine.results(rows, counts.total()):
+            for result in run.results(rows, counts.total()):
                 for outlet in outlets:
                     outlet(result)
                 _show(result, with_text=file is None, several=several, first=not counts[False])

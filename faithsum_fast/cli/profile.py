@@ -8,10 +8,12 @@ from pathlib import Path
 
 import click
 
+from faithsum_fast.attribution.sources import SOURCES
 from faithsum_fast.cli.common import list_option, refusals, revision_option
 from faithsum_fast.cli.progress import progress, say
 from faithsum_fast.errors import FaithsumError, optional_module
-from faithsum_fast.methods.settings import DEFAULT_CHECKER, DEFAULT_MODEL, METHODS, SOURCES, Settings
+from faithsum_fast.methods.settings import DEFAULT_CHECKER, DEFAULT_MODEL, Settings
+from faithsum_fast.methods.table import METHODS
 
 FILES = ("profile.json", "profile.md", "profile.svg")
 
@@ -86,7 +88,7 @@ def profile(
         )
         if snapshots and (estimate or output is None or not plan.on_gpu):
             raise FaithsumError("--snapshots needs -o, and a measurement on a GPU")
-        if estimate and attribution not in ("heads", "attention"):
+        if estimate and not SOURCES[attribution].pools:
             raise FaithsumError(
                 f"there is no estimate for {attribution}, which takes what the budget gives: measure it"
             )

@@ -4,9 +4,12 @@ from typing import Any
 
 import click
 
+from faithsum_fast.attribution.sources import SOURCES
 from faithsum_fast.cli.common import setting, shared_options
 from faithsum_fast.cli.processing import process
-from faithsum_fast.methods.settings import METHODS, PRESETS, SOURCES
+from faithsum_fast.methods.settings import PRESETS
+from faithsum_fast.methods.table import METHODS
+from faithsum_fast.methods.tasks import SUMMARIZE
 
 
 def _layers(text: str) -> str | list[int]:
@@ -19,8 +22,8 @@ def _layers(text: str) -> str | list[int]:
 
 
 @click.command()
-@setting("--method", METHODS, "How to decode.")
-@setting("--attribution", SOURCES, "How the attribution methods find key sentences.")
+@setting("--method", tuple(METHODS), "How to decode.")
+@setting("--attribution", tuple(SOURCES), "How the attribution methods find key sentences.")
 @setting("--alpha", float, "The weight of the contrast.")
 @setting("--alpha-floor", float, "The least weight that adacad uses.")
 @setting("--dola-layers", click.types.FuncParamType(_layers), "low, high, or a list such as 2,4,6.")
@@ -41,4 +44,4 @@ def summarize(**options: Any) -> None:
     A row has `document`, or `sentences` if it is already split. BART and PROM take their lengths and
     penalties from their generation config.
     """
-    process(citing=False, **options)
+    process(SUMMARIZE, **options)

@@ -11,15 +11,19 @@ import torch
 
 from faithsum_fast.corpus.distributed import Cluster, batches
 from faithsum_fast.kvcache.budget import Budget, host_memory, refuse_past
+from faithsum_fast.methods.preparing import PreparedMethod
 from faithsum_fast.models.loading import choose_device
 from faithsum_fast.models.pretrained import load_model
+from faithsum_fast.options import Options
 from faithsum_fast.results.summary import Summary
-from faithsum_fast.summarizer import Summarizer, Work, owning, work_of
+from faithsum_fast.summarizer import Summarizer, owning, prepare_method
 
 ROWS_AT_ONCE = {False: 32, True: 512}  # for a worker, by whether it has a GPU
 
 
-class Engine(NamedTuple):
+class ResultSource(NamedTuple):
+    """Turns rows into results, in this process or on Ray."""
+
     settings: Callable[[], dict[str, Any]]  # as its results record them
     results: Callable[[Iterable[Any], int], Iterator[Summary]]  # from rows, and the number of the first
 
@@ -38,50 +42,51 @@ def loaded_within(
 
 
 @dataclass(frozen=True)
-class Job:
-    citing: bool
+class RunSpec:
+    """The model and the options of a run over a corpus: all that a worker needs to set itself up."""
+
     model: str
     dtype: str | None
     device: str | None
-    options: dict[str, Any]  # of `summarize` or `cite`
+    options: Options
     revision: str | None = None
 
-    def load(self, sharers: int = 1) -> Work:
+    def load(self, sharers: int = 1) -> PreparedMethod:
         """The process is ours, so the budget covers all of it. By default, workers on one machine split its memory."""
-        budget = replace(Budget.of(self.options.get("memory")), whole_process=True)
+        budget = replace(self.options.memory, whole_process=True)
         if budget.given is None and sharers > 1:
             budget = replace(budget, given=int(0.7 * host_memory() / sharers))
         summarizer = loaded_within(budget, self.model, self.dtype, self.device, self.revision)
-        return work_of(summarizer, self.options | {"memory": budget}, self.citing)
+        return prepare_method(summarizer, replace(self.options, memory=budget))
 
     @contextmanager
-    def engine(self, workers: int | None, address: str | None) -> Iterator[Engine]:
+    def started(self, workers: int | None, address: str | None) -> Iterator[ResultSource]:
         if workers is None and address is None:
-            work = self.load()
-            yield Engine(lambda: work.record, work.results)
+            method = self.load()
+            yield ResultSource(lambda: method.record, method.results)
             return
         gpus = None if self.device is None else self.device.startswith("cuda")
         with Cluster.joined(address, workers, gpus) as cluster:
             on_ray = partial(
                 cluster.map, partial(_start, replace(self, device="cuda" if cluster.on_gpus else "cpu"), cluster)
             )
-            size = self.options.get("batch_size") or ROWS_AT_ONCE[cluster.on_gpus]
+            size = self.options.batch_size or ROWS_AT_ONCE[cluster.on_gpus]
 
             def results(rows: Iterable[Any], first: int) -> Iterator[Summary]:
                 return chain.from_iterable(on_ray(batches(enumerate(rows, first), size)))
 
-            yield Engine(lambda: next(iter(list(on_ray([None])))), results)
+            yield ResultSource(lambda: next(iter(list(on_ray([None])))), results)
 
 
-def _start(job: Job, cluster: Cluster) -> Callable[[Any], Any]:
+def _start(spec: RunSpec, cluster: Cluster) -> Callable[[Any], Any]:
     """In a worker. It answers numbered rows with their results, and None with the settings."""
     import ray
 
     torch.set_num_threads(cluster.threads)
     node = next(each for each in ray.nodes() if each["NodeID"] == ray.get_runtime_context().get_node_id())
-    work = job.load(1 if cluster.on_gpus else min(cluster.workers, int(node["Resources"]["CPU"]) // cluster.threads))
+    method = spec.load(1 if cluster.on_gpus else min(cluster.workers, int(node["Resources"]["CPU"]) // cluster.threads))
 
     def answer(batch: Sequence[tuple[int, Any]] | None) -> Any:
-        return work.record if batch is None else list(work.results([row for _, row in batch], batch[0][0]))
+        return method.record if batch is None else list(method.results([row for _, row in batch], batch[0][0]))
 
     return answer

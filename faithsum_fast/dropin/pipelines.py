@@ -8,6 +8,7 @@ from typing import Any
 
 from faithsum_fast.errors import INPUT_CUT, FaithsumError
 from faithsum_fast.methods.settings import DEFAULT_MODEL, Settings
+from faithsum_fast.methods.table import METHODS
 from faithsum_fast.models.loading import choose_device, load, load_tokenizer
 from faithsum_fast.summarizer import Summarizer
 
@@ -37,7 +38,8 @@ class SummarizationPipeline:
         as_ids, truncation, clean_up = (options.pop(name, False) for name in _OWN)
         options = {"long": "error" if truncation in (False, "do_not_truncate") else "truncate"} | options
         # Only the text is returned, so nothing is spent on citations, or on calibrating BART for them.
-        options = {"citations": options.get("method") == "verified"} | options
+        method = METHODS.get(str(options.get("method")))
+        options = {"citations": method is not None and method.repairs} | options
         if self._start:
             options.setdefault("attribution", "attention")
         outputs: list[dict[str, Any]] = []

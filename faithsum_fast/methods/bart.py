@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from faithsum_fast.attribution import contextcite
 from faithsum_fast.engine.requests import Generate, Recipe, Rule, Score, Search
 from faithsum_fast.errors import INPUT_CUT, TOO_LONG, FaithsumError
-from faithsum_fast.methods.base import Parts, Recipes, Scorer, padded
+from faithsum_fast.methods.base import MethodContext, Recipes, Scorer, padded
 from faithsum_fast.methods.settings import Settings
+from faithsum_fast.models.info import ModelInfo
 from faithsum_fast.ops.attention_plan import Pooling
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.chat import Encoded
@@ -35,8 +36,15 @@ _NOT_FOLLOWED = {
 class Checkpoint:
     """What a checkpoint says about summarising with it."""
 
+    KIND: ClassVar[str] = "BART or PROM, which decode by their generation config"  # for messages
+
     generation: Mapping[str, Any]  # the settings that are not None
     prefix: str  # goes before every text; PROM is trained with a space
+
+    @classmethod
+    def of(cls, info: ModelInfo) -> "Checkpoint | None":
+        """None for a decoder-only model."""
+        return None if info.generation is None else cls(info.generation, info.prefix)
 
     def defaults(self, max_new_tokens: int | None) -> dict[str, Any]:
         """As options of `Summarizer`. A `max_length` or `min_length` counts the start token."""
@@ -59,10 +67,10 @@ class Checkpoint:
 class BartRecipes(Recipes):
     cuts_by_itself = True  # at a token, as transformers does
 
-    def __init__(self, settings: Settings, parts: Parts, checkpoint: Checkpoint) -> None:
-        super().__init__(settings, parts)
+    def __init__(self, settings: Settings, context: MethodContext, checkpoint: Checkpoint) -> None:
+        super().__init__(settings, context)
         self._checkpoint, self._start = checkpoint, checkpoint.tokens("decoder_start_token_id")
-        if parts.encoder.tokenizer.bos_token_id is None or parts.encoder.tokenizer.eos_token_id is None:
+        if context.encoder.tokenizer.bos_token_id is None or context.encoder.tokenizer.eos_token_id is None:
             raise FaithsumError("BART's tokenizer must have a start token and an end token")
 
     def fits(self, document: Document, reply: int | None) -> bool:
@@ -97,7 +105,7 @@ class BartRecipes(Recipes):
         result.copy_gates = final.gates
         self._finish(result, final, text)
         if settings.citations:
-            written = self._sentences(final.tokens, [(0, len(text))], score, settings.attribution == "heads")
+            written = self._sentences(final.tokens, [(0, len(text))], score, settings.source.calibrated)
             yield from self._set_citations(document, result, written, {})
 
     def _read(
@@ -110,7 +118,8 @@ class BartRecipes(Recipes):
         return reply, sentences, mass[1:]
 
     def _ablate_summary(self, document: Document, summary: str, result: Summary) -> Recipe[tuple[Encoded, Scorer]]:
-        if (name := self.settings.attribution) != "contextcite":
+        if self.settings.source.masks_cache:
+            name = self.settings.attribution
             raise FaithsumError(f"{name} needs a decoder-only model: use heads, attention or contextcite")
         (_, sentences), reply = self._source(document, result), self._encoded(summary)
         answer = [self._encoder.tokenizer.bos_token_id, *reply.ids]

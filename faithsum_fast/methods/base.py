@@ -11,10 +11,9 @@ from faithsum_fast.attribution import attention, heads
 from faithsum_fast.attribution.heads import Head
 from faithsum_fast.checking.support import Checker, Claim, Verdict
 from faithsum_fast.engine.requests import Call, Generation, Recipe
-from faithsum_fast.errors import FaithsumError
 from faithsum_fast.methods.settings import Settings
+from faithsum_fast.methods.tasks import summary_to_cite
 from faithsum_fast.models.base import ModelConfig
-from faithsum_fast.results.columns import field_of
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.chat import ChatEncoder, Encoded
 from faithsum_fast.text.overlap import ranked
@@ -25,8 +24,8 @@ LEAST_SHARE = 0.2  # of the best source's score, for another to be cited by the 
 Scorer = Callable[[Range], list[float]]  # from a range of a summary's tokens to a score for each source sentence
 
 
-class Parts(NamedTuple):
-    """What recipes work with. The last two are there if the settings need them."""
+class MethodContext(NamedTuple):
+    """What recipes know of the model. `heads` and `checker` are None unless the settings need them."""
 
     encoder: ChatEncoder
     config: ModelConfig
@@ -50,11 +49,13 @@ class Recipes(ABC):
     cuts_by_itself = False  # with `long="truncate"`
     repeated_sentences = 0  # the most of a document's sentences that one prompt holds twice
 
-    def __init__(self, settings: Settings, parts: Parts) -> None:
-        self.settings, self._encoder, self._end_tokens = settings, parts.encoder, parts.end_tokens
-        self.context, self._checker = parts.config.context, parts.checker
-        self._all_heads = attention.head_weights(parts.config, settings.attention_layers)
-        self._chosen_heads = self._all_heads if parts.heads is None else heads.head_weights(parts.config, parts.heads)
+    def __init__(self, settings: Settings, context: MethodContext) -> None:
+        self.settings, self._encoder, self._end_tokens = settings, context.encoder, context.end_tokens
+        self.context, self._checker = context.config.context, context.checker
+        self._all_heads = attention.head_weights(context.config, settings.attention_layers)
+        self._chosen_heads = (
+            self._all_heads if context.heads is None else heads.head_weights(context.config, context.heads)
+        )
 
     @abstractmethod
     def summarize(self, document: Document, result: Summary, pin_prompt: bool = False) -> Recipe[None]:
@@ -88,12 +89,12 @@ class Recipes(ABC):
 
     def cite(self, document: Document, result: Summary) -> Recipe[None]:
         summary = summary_to_cite(result)
-        if self.settings.pools:
+        if self.settings.source.pools:
             reply, sources, mass = yield from self._read(document, summary, result, self._scoring_heads)
             score = self._scorer(mass, sources)
         else:
             reply, score = yield from self._ablate_summary(document, summary, result)
-        spans, by_heads = split_sentences(summary), self.settings.attribution == "heads"
+        spans, by_heads = split_sentences(summary), self.settings.source.calibrated
         result.summary, result.scores = summary, padded(score((0, len(reply.ids))), document)
         sentences = [
             Sentence(summary[start:end], start, tokens, self._sources(score(tokens), by_heads))
@@ -110,11 +111,11 @@ class Recipes(ABC):
 
     @property
     def _scoring_heads(self) -> Tensor:
-        return self._chosen_heads if self.settings.attribution == "heads" else self._all_heads
+        return self._chosen_heads if self.settings.source.calibrated else self._all_heads
 
     def _scorer(self, mass: Tensor, sentences: Sequence[Range]) -> Scorer:
         """For mass that was pooled with `_scoring_heads`."""
-        if self.settings.attribution == "heads":
+        if self.settings.source.calibrated:
             return partial(heads.sentence_scores, mass)
         return partial(attention.sentence_scores, mass, sentences)
 
@@ -180,13 +181,6 @@ class Recipes(ABC):
 
     def _text(self, tokens: Sequence[int]) -> str:
         return self._encoder.decode(self._unended(tokens)).strip()
-
-
-def summary_to_cite(result: Summary) -> str:
-    summary = field_of(result.input, "summary", result.settings.get("columns"))
-    if not isinstance(summary, str) or not summary.strip():
-        raise FaithsumError("there is no `summary` to cite: it must be some text")
-    return summary
 
 
 def padded(scores: list[float], document: Document) -> list[float]:

@@ -5,14 +5,18 @@ passage falls on the sentence that shares the most words with it.
 """
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.resources import files
 from itertools import chain, islice, zip_longest
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from faithsum_fast.attribution.heads import Head
+from faithsum_fast.attribution import heads
+from faithsum_fast.attribution.heads import Calibration, Head
 from faithsum_fast.engine.limits import Limits
 from faithsum_fast.engine.loop import Run
 from faithsum_fast.engine.requests import Recipe
@@ -21,6 +25,7 @@ from faithsum_fast.kvcache.budget import Budget
 from faithsum_fast.methods.base import Recipes
 from faithsum_fast.methods.settings import Settings
 from faithsum_fast.models.base import Model, ModelConfig
+from faithsum_fast.models.info import ModelInfo
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.chat import ChatEncoder
 from faithsum_fast.text.overlap import Overlap, ranked, words_of
@@ -32,6 +37,36 @@ PASSAGE_TOKENS = 384
 SUMMARY_TOKENS = 80
 LEAST_SENTENCES = 3
 BATCH_SIZE = 8  # each head's own mass is large
+
+_log = logging.getLogger("faithsum_fast")
+
+
+class Calibrations:
+    """Finds a model's calibration, or has one made and stores it. It owns those that could not be written to disk."""
+
+    def __init__(self) -> None:
+        self._unstored: dict[str, Calibration] = {}
+
+    def find(
+        self, info: ModelInfo, path: str | os.PathLike[str] | None, calibrate: Callable[[], Calibration]
+    ) -> Calibration:
+        """The one at `path`, else the user's or the shipped one, else a new one from `calibrate`."""
+        if path is not None:
+            named = Calibration.read(Path(path))
+            if named.fingerprint != info.fingerprint:
+                _log.warning("%s was made for %s, whose weights are not those of this model.", path, named.model)
+            return named
+        if found := heads.stored(info.fingerprint) or self._unstored.get(info.fingerprint):
+            return found
+        _log.warning("%s has no calibration of its citing heads. Making one, once; it may take minutes.", info.name)
+        found, path = calibrate(), heads.own_path(info.fingerprint)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            found.write(path)
+        except OSError as error:
+            _log.warning("The calibration cannot be stored, so the next process will make it again: %s", error)
+            self._unstored[info.fingerprint] = found
+        return found
 
 
 def bundled_documents() -> list[Document]:

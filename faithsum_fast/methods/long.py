@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from faithsum_fast.engine.requests import Fork, Recipe
 from faithsum_fast.errors import INPUT_CUT, TOO_LONG, FaithsumError
-from faithsum_fast.methods.base import Recipes, summary_to_cite
+from faithsum_fast.methods.base import Recipes
 from faithsum_fast.methods.parts import Origin, Text, no_room
-from faithsum_fast.methods.rows import Fill
+from faithsum_fast.methods.rows import error_text
+from faithsum_fast.methods.tasks import Task
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.chat import ChatEncoder
 from faithsum_fast.text.overlap import Overlap, ranked, words_of
@@ -28,18 +29,18 @@ class _Note(NamedTuple):
     origin: Origin
 
 
-class Fitted:
-    """A method's recipes, for a document of any length."""
+class LongDocumentHandler:
+    """Runs a task on a document of any length. One that does not fit is read in parts, cut or refused, by `long`."""
 
-    def __init__(self, recipes: Recipes, unchecked: Recipes, encoder: ChatEncoder, citing: bool) -> None:
-        """`unchecked` are the same without `check`, which waits for the end and then reads the whole document."""
-        self._recipes, self._encoder, self._citing = recipes, encoder, citing
-        self._fill: Fill = recipes.cite if citing else recipes.summarize
-        self._fill_part: Fill = unchecked.cite if citing else unchecked.summarize
+    def __init__(self, task: Task, recipes: Recipes, unchecked: Recipes, encoder: ChatEncoder) -> None:
+        """Parts are read by the `unchecked` recipes. The check comes last, and reads the user's whole document."""
+        self._task, self._recipes, self._encoder = task, recipes, encoder
+        self._fill, self._fill_part = task.fill(recipes), task.fill(unchecked)
+        self._repeated_sentences = task.repeated_sentences(recipes)
 
     def fill(self, document: Document, result: Summary) -> Recipe[None]:
         recipes, mode = self._recipes, self._recipes.settings.long
-        reply = self._encoder.counts([summary_to_cite(result)])[0] + 2 if self._citing else None
+        reply = self._task.given_tokens(self._encoder, result)
         fits = partial(self._fits, reply)
         if mode == "error" and len(document.text) > MOST_CHARACTERS_A_TOKEN * recipes.context:
             raise FaithsumError(
@@ -50,7 +51,7 @@ class Fitted:
         if (room := recipes.room(reply)) < LEAST_ROOM:
             raise no_room()
         # Key sentences stand twice in a prompt.
-        longest = room // (2 + 2 * (0 if self._citing else recipes.repeated_sentences))
+        longest = room // (2 + 2 * self._repeated_sentences)
         text = Text.of(document, [[index] for index in range(len(document.spans))], self._encoder, longest)
         if mode == "truncate":
             text, warning = _cut(text, fits)
@@ -72,7 +73,7 @@ class Fitted:
         """Replaces each part by notes on it, until all the notes fit."""
         counts: list[int] = []
         while not fits(text.document):
-            repeated = sorted(text.sizes, reverse=True)[: 0 if self._citing else self._recipes.repeated_sentences]
+            repeated = sorted(text.sizes, reverse=True)[: self._repeated_sentences]
             parts = text.parts(fits, room - sum(repeated))
             (results,) = yield [Fork([self._read(part, result) for part in parts])]
             for number, each in enumerate(results, 1):
@@ -80,8 +81,7 @@ class Fitted:
                     raise FaithsumError(f"in part {number} of {len(parts)}: {each.error}")
             if not counts:
                 result.parts = [
-                    {"sentences": [part.origins[0][0], part.origins[-1][0] + 1]}
-                    | ({} if self._citing else {"summary": each.summary})
+                    {"sentences": [part.origins[0][0], part.origins[-1][0] + 1]} | self._task.written(each)
                     for part, each in zip(parts, results, strict=True)
                 ]
             counts.append(len(parts))
@@ -99,8 +99,8 @@ class Fitted:
         result = _like(whole)
         try:
             yield from self._fill_part(part.document, result)
-        except FaithsumError as error:
-            result.error = str(error)
+        except Exception as error:
+            result.error = error_text(error)
         result.scores = result.prompts = None  # they would add up over a book
         return result
 
@@ -108,9 +108,7 @@ class Fitted:
         """The part's summary, then its key sentences in their order, as far as half the part's length allows."""
         overlap, most = Overlap(part.document.sentences), self._recipes.settings.key_sentences
         notes, room = [], sum(part.sizes) // 2
-        if self._citing:
-            keys = _interleaved(citation["sources"] for citation in result.citations or ())
-        else:
+        if self._task.written(result):
             summary = Document.split(str(result))
             cited = {tuple(citation["span"]): citation["sources"] for citation in result.citations or ()}
             for span, sentence in zip(summary.spans, summary.sentences, strict=True):
@@ -118,6 +116,8 @@ class Fitted:
                 notes.append(_Note(sentence, _interleaved(part.origins[index] for index in sources)[:most]))
             keys = result.key_sentences or ranked(overlap.scores(words_of(summary.text)))[:most]
             room -= self._encoder.counts([summary.text])[0]
+        else:
+            keys = _interleaved(citation["sources"] for citation in result.citations or ())
         kept: list[int] = []
         for index in keys or [0]:
             if part.sizes[index] <= room or not (notes or kept):

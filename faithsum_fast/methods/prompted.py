@@ -10,9 +10,10 @@ from torch import Tensor
 from faithsum_fast.attribution import contextcite, generative, heads
 from faithsum_fast.checking.support import Verdict
 from faithsum_fast.engine.requests import Generate, Generation, Recipe, Rule, Score
-from faithsum_fast.methods.base import Parts, Recipes, Scorer, Sentence
+from faithsum_fast.methods.base import MethodContext, Recipes, Scorer, Sentence
 from faithsum_fast.methods.dola import candidate_layers
-from faithsum_fast.methods.settings import GUIDED, Settings
+from faithsum_fast.methods.settings import Settings
+from faithsum_fast.methods.table import PLAIN, Contrast
 from faithsum_fast.ops.attention_plan import Pooling
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.chat import Encoded
@@ -23,20 +24,23 @@ from faithsum_fast.text.sentences import Document, Range
 SEAM_TOKENS = 4  # that a text may gain where it meets another
 
 
+def _rule(settings: Settings, dola_layers: tuple[int, ...]) -> Rule:
+    fixed = Rule(settings.alpha, penalty=settings.repetition_penalty)
+    return {
+        Contrast.FIXED: fixed,
+        Contrast.ADAPTIVE: replace(fixed, alpha=settings.alpha_floor, adaptive=True),
+        Contrast.LAYERS: replace(fixed, dola_layers=dola_layers, convention="transformers"),
+    }[settings.decoding.rule]
+
+
 class PromptedRecipes(Recipes):
-    def __init__(self, settings: Settings, parts: Parts) -> None:
-        super().__init__(settings, parts)
-        self._wording = settings.wording
-        self._rule = Rule(settings.alpha, penalty=settings.repetition_penalty)
-        dola_layers = candidate_layers(settings.dola_layers, parts.config)
-        if settings.method == "adacad":
-            self._rule = replace(self._rule, alpha=settings.alpha_floor, adaptive=True)
-        elif settings.method == "dola":
-            self._rule = replace(self._rule, dola_layers=dola_layers, convention="transformers")
-        if settings.method == "verified":
-            self.repeated_sentences = 2
-        elif settings.method in GUIDED:
-            self.repeated_sentences = settings.key_sentences
+    """Follows a method's entry in the table: draft if it drafts, then decode its prompts under its rule."""
+
+    def __init__(self, settings: Settings, context: MethodContext) -> None:
+        super().__init__(settings, context)
+        self._wording, self._method = settings.wording, settings.decoding
+        self._rule = _rule(settings, candidate_layers(settings.dola_layers, context.config))
+        self.repeated_sentences = self._method.repeated_sentences(settings.key_sentences)
 
     def fits(self, document: Document, reply: int | None) -> bool:
         sentences, count = document.sentences, 0 if reply else self.repeated_sentences
@@ -63,7 +67,7 @@ class PromptedRecipes(Recipes):
         if not count:
             return self._bare_tokens + SEAM_TOKENS
         frame = len(self._encoder.encode(wording.focus_after("", [""] * count).text).ids) + SEAM_TOKENS * (1 + count)
-        if self.settings.attribution == "generative" and self.settings.method in GUIDED:
+        if self.settings.source.quotes and self._method.drafts:
             listing = min(generative.NEW_TOKENS, self.context // 4)
             return max(frame, len(self._encoder.encode(wording.extraction("", count)).ids)) + listing
         return frame
@@ -71,14 +75,14 @@ class PromptedRecipes(Recipes):
     def summarize(self, document: Document, result: Summary, pin_prompt: bool = False) -> Recipe[None]:
         points: list[str] = []
         draft: list[int] = []
-        if self.settings.method in GUIDED:
-            find = self._extract if self.settings.attribution == "generative" else self._draft
+        if self._method.drafts:
+            find = self._extract if self.settings.source.quotes else self._draft
             points, draft = yield from find(document, result)
         positive, negative = self._messages(document, points)
         prompt = self._prompt(result, "positive", positive)
         negative_ids = None if negative is None else self._prompt(result, "negative", negative).ids
         # With no key sentences this is the plain method, which the paper does not penalise.
-        unpenalised = self.settings.preset == "paper" and self.settings.method in GUIDED and not points
+        unpenalised = self.settings.preset == "paper" and self._method.drafts and not points
         rule = Rule() if unpenalised else self._rule
         request = replace(
             self._request(prompt), negative=negative_ids, rule=rule, draft_hint=draft, pin_prompt=pin_prompt
@@ -126,18 +130,9 @@ class PromptedRecipes(Recipes):
 
     def _messages(self, document: Document, points: Sequence[str]) -> tuple[Message, Message | None]:
         """The positive message and the negative one, if the method contrasts."""
-        wording, method, base = self._wording, self.settings.method, self._wording.base_message(document.text)
-        if method in ("cad", "adacad"):
-            return base, wording.without_document()
-        if not points:
-            return base, None
-        if method == "attribution-prefix":
-            return wording.focus_before(document.text, points), None
-        if method == "attribution-only":
-            return wording.points_only(points), None
-        if method == "attribution-cd-mask":
-            return base, Message(wording.base(document.masking(points)))
-        return wording.focus_after(document.text, points), base if method == "attribution-cd" else None
+        method = PLAIN if self._method.drafts and not points else self._method
+        negative = method.negative and method.negative.write(self._wording, document, points)
+        return method.positive.write(self._wording, document, points), negative
 
     def _draft(self, document: Document, result: Summary) -> Recipe[tuple[list[str], list[int]]]:
         """The key sentences, and the tokens written to find them."""
@@ -145,7 +140,7 @@ class PromptedRecipes(Recipes):
         request = replace(
             self._request(prompt), pin_prompt=True, reserve_tokens=self._second_pass_slots(prompt, document)
         )
-        if self.settings.pools:
+        if self.settings.source.pools:
             sentences = self._sentence_tokens(prompt, document)
             (draft,) = yield [replace(request, pooling=Pooling(sentences, self._scoring_heads))]
             result.scores = self._scorer(draft.mass, sentences)((0, len(draft.tokens)))
@@ -159,21 +154,21 @@ class PromptedRecipes(Recipes):
         return [document.sentence(index) for index in result.key_sentences], draft.tokens
 
     def _second_pass_slots(self, prompt: Encoded, document: Document) -> int:
-        """The most that it adds to the draft's prompt."""
-        method, sizes = self.settings.method, [end - start for start, end in self._sentence_tokens(prompt, document)]
-        written = self.settings.max_new_tokens * (2 if method.startswith("attribution-cd") else 1)
-        if method == "attribution-cd-mask":
+        """The most cache slots that the final pass needs besides the draft's prompt."""
+        method, sizes = self._method, [end - start for start, end in self._sentence_tokens(prompt, document)]
+        written = self.settings.max_new_tokens * method.sequences
+        if method.negative and method.negative.copies_document:
             return len(prompt.ids) + written
         return sum(sorted(sizes, reverse=True)[: self.repeated_sentences]) + written
 
     def _ablate(self, document: Document, prompt: Encoded, response: Sequence[int]) -> Recipe[Scorer]:
         masks = contextcite.ablation_masks(len(document.spans))
-        if self.settings.attribution == "contextcite":
-            prompts = [self._encoder.encode(self._wording.base(document.keeping(mask))).ids for mask in masks]
-            log_odds = yield from contextcite.exact_log_odds(prompts, lambda ids: Score(ids, response))
-        else:
+        if self.settings.source.masks_cache:
             sentences = self._sentence_tokens(prompt, document)
             log_odds = yield from contextcite.cached_log_odds(prompt.ids, sentences, masks, response)
+        else:
+            prompts = [self._encoder.encode(self._wording.base(document.keeping(mask))).ids for mask in masks]
+            log_odds = yield from contextcite.exact_log_odds(prompts, lambda ids: Score(ids, response))
         return partial(contextcite.sentence_scores, masks, log_odds)
 
     def _extract(self, document: Document, result: Summary) -> Recipe[tuple[list[str], list[int]]]:

@@ -1,6 +1,8 @@
 """Reads the document out of an input row, and turns a row's failure into its result."""
 
+import logging
 from collections.abc import Callable, Mapping
+from traceback import format_exception_only
 from typing import Any, NamedTuple
 
 from faithsum_fast.engine.requests import Recipe
@@ -12,7 +14,9 @@ from faithsum_fast.text.sentences import Document
 MOST_CHARACTERS = 10_000_000  # of a document; War and Peace has about 3.2 million
 OVER_THE_LIMIT = f"has over {MOST_CHARACTERS:,} characters, which is the limit: split it"
 
-Fill = Callable[[Document, Summary], Recipe[None]]
+Fill = Callable[[Document, Summary], Recipe[None]]  # fills in the result for a document
+
+_log = logging.getLogger("faithsum_fast")
 
 
 class FileText(str):
@@ -36,16 +40,26 @@ def id_of(item: Any, default: Any, columns: Columns | None = None) -> Any:
 
 
 def result_for(item: Any, default_id: Any, settings: dict[str, Any], fill: Fill) -> Recipe[Summary]:
-    result = Summary(default_id, row := input_of(item), dict(settings))
+    """The recipe for one row. Whatever goes wrong in it, or is raised in it by the engine, becomes its `error`."""
+    result = Summary(default_id, {}, dict(settings))
     by_line, columns = settings.get("preset") == "paper", settings.get("columns")
     try:
+        result.input = row = input_of(item)
         result.id = id_of(item, default_id, columns)
         document = document_of(item if isinstance(item, Unreadable) else row, columns, by_line)
         result.spans = [list(span) for span in document.spans]
         yield from fill(document.tidied(by_line) if isinstance(document.text, FileText) else document, result)
-    except FaithsumError as error:
-        return Summary(result.id, row, result.settings, error=str(error))
+    except Exception as error:
+        return Summary(result.id, result.input, result.settings, error=error_text(error))
     return result
+
+
+def error_text(error: Exception) -> str:
+    """For a result's `error`. An unexpected exception is named by its type, and its traceback is logged."""
+    if isinstance(error, FaithsumError):
+        return str(error)
+    _log.debug("A row failed with an unexpected exception.", exc_info=error)
+    return f"unexpected {''.join(format_exception_only(error)).strip()}"
 
 
 def document_of(row: Mapping[str, Any] | Unreadable, columns: Columns | None = None, by_line: bool = False) -> Document:

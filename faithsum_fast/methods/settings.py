@@ -7,24 +7,16 @@ from dataclasses import asdict, dataclass, fields
 from difflib import get_close_matches
 from typing import Any
 
+from faithsum_fast.attribution.sources import SOURCES, Source
 from faithsum_fast.errors import FaithsumError
+from faithsum_fast.methods.table import METHODS, Method
 from faithsum_fast.text.prompts import STYLES, Style
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_CHECKER = "facebook/bart-large-mnli"
-GUIDED = ("attribution", "attribution-prefix", "attribution-only", "attribution-cd", "attribution-cd-mask")
-METHODS = ("plain", "cad", "adacad", "dola", *GUIDED, "verified")
-POOLED_SOURCES = ("heads", "attention")
-CITE_SOURCES = (*POOLED_SOURCES, "contextcite", "contextcite-cached")
-SOURCES = (*CITE_SOURCES, "generative")
 ATTENTION_LAYERS = ("all", "last")
 PRESETS = ("paper",)
-PAPER_PENALISES = ("cad", "dola", "attribution-cd", "attribution-cd-mask")
 LONG = ("chunk", "truncate", "error")
-CITE_OPTIONS = (
-    *("attribution", "heads", "attention_layers", "check", "checker"),
-    *("style", "instruction", "key_sentences", "long", "show_prompts"),
-)
 # Options that apply to one kind of model. The other kind takes each only at the value that it has anyway.
 PROMPT_OPTIONS = {"method": "plain"} | dict.fromkeys(
     ("style", "instruction", "alpha", "alpha_floor", "dola_layers", "preset")
@@ -39,6 +31,8 @@ BART_OPTIONS = {
 
 @dataclass(frozen=True)
 class Settings:
+    """The options that decide a result. Making one checks each value; docs/usage.md says what they mean."""
+
     method: str = "attribution-cd"
     attribution: str = "heads"
     heads: str | os.PathLike[str] | None = None
@@ -74,7 +68,8 @@ class Settings:
                 raise FaithsumError(f"unknown option {name!r}: {hint}")
         given = {name: value for name, value in options.items() if value is not None}
         if given.get("preset") == "paper":
-            penalty = 1.2 if given.get("method", cls.method) in PAPER_PENALISES else 1.0
+            check_choice("method", method := given.get("method", cls.method), METHODS)
+            penalty = METHODS[method].paper_penalty
             given = {"style": "cnndm", "attribution": "attention", "repetition_penalty": penalty} | given
         return cls(**given)
 
@@ -82,7 +77,7 @@ class Settings:
         check_choice("method", self.method, METHODS)
         check_choice("attribution", self.attribution, SOURCES)
         check_choice("attention_layers", self.attention_layers, ATTENTION_LAYERS)
-        check_choice("style", self.style, tuple(STYLES))
+        check_choice("style", self.style, STYLES)
         if self.preset is not None:
             check_choice("preset", self.preset, PRESETS)
             check_choice("style with the paper's preset", self.style, ("xsum", "ccsum", "cnndm"))
@@ -94,10 +89,6 @@ class Settings:
         check_count("key_sentences", self.key_sentences, 1)
         check_count("max_new_tokens", self.max_new_tokens, 1)
         check_count("min_new_tokens", self.min_new_tokens, 0)
-        if self.min_new_tokens > self.max_new_tokens:
-            raise FaithsumError(
-                f"min_new_tokens ({self.min_new_tokens}) exceeds max_new_tokens ({self.max_new_tokens})"
-            )
         for name in ("alpha", "alpha_floor", "repetition_penalty", "length_penalty"):
             value = getattr(self, name)
             if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
@@ -115,36 +106,39 @@ class Settings:
         if self.checks and not self.citations:
             raise FaithsumError("checking reads the citations, so they cannot be turned off")
 
-    @property
-    def checks(self) -> bool:
-        return self.check or self.method == "verified"
+    def check_lengths(self) -> None:
+        """Apart from the other checks, since the default `max_new_tokens` depends on the model."""
+        if self.min_new_tokens > self.max_new_tokens:
+            raise FaithsumError(
+                f"min_new_tokens ({self.min_new_tokens}) exceeds max_new_tokens ({self.max_new_tokens})"
+            )
 
     @property
-    def pools(self) -> bool:
-        """Whether the attribution source is attention of some kind."""
-        return self.attribution in POOLED_SOURCES
+    def decoding(self) -> Method:
+        return METHODS[self.method]
+
+    @property
+    def source(self) -> Source:
+        return SOURCES[self.attribution]
+
+    @property
+    def checks(self) -> bool:
+        return self.check or self.decoding.repairs
 
     @property
     def wording(self) -> Style:
         style = STYLES[self.style]
         return style if self.instruction is None else style.instructed(self.instruction)
 
-    def record(self, citing: bool, leaving_out: Collection[str]) -> dict[str, Any]:
-        """For a result row: what can change the answer."""
+    def record(self, names: Collection[str], leaving_out: Collection[str]) -> dict[str, Any]:
+        """For a result row: those of the named settings that can change the answer."""
         leaving_out = (*leaving_out, "show_prompts", "heads", *(() if self.checks else ("checker",)))
         values = asdict(self) | {"checker": os.fspath(self.checker)}
-        shown = {name: value for name, value in values.items() if name not in leaving_out}
-        return {name: value for name, value in shown.items() if not citing or name in CITE_OPTIONS}
+        return {name: value for name, value in values.items() if name in names and name not in leaving_out}
 
 
-def refuse_options(options: Mapping[str, Any], inapplicable: Mapping[str, Any], models: str) -> None:
-    for name, harmless in inapplicable.items():
-        if options.get(name) not in (None, harmless):
-            raise FaithsumError(f"`{name}={options[name]!r}` does not apply to {models}")
-
-
-def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
-    if value not in choices:
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
         raise FaithsumError(f"unknown {name} {value!r}: choose from {', '.join(choices)}")
 
 

@@ -4,33 +4,31 @@ from collections.abc import Hashable, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from faithsum_fast.engine.requests import Generate, Recipe, Request, Result, Score
-from faithsum_fast.errors import FaithsumError
+from faithsum_fast.engine.requests import Finished, Generate, Recipe, Request, Result, Score, advance
 from faithsum_fast.ops.attention_plan import Pooling
 
 
 def together(recipes: Sequence[Recipe[Result]]) -> Recipe[list[Result]]:
-    """The recipes advance in rounds. One that fails costs the others nothing."""
+    """The recipes advance in rounds. A failed request is raised only in those that made it, which must catch it."""
     results: dict[int, Result] = {}
     known: dict[Hashable, Any] = {}
     answers: dict[int, Any] = dict.fromkeys(range(len(recipes)))
     while answers:
         asked = {}
         for index, answer in answers.items():
-            try:
-                failed = isinstance(answer, FaithsumError)
-                asked[index] = recipes[index].throw(answer) if failed else recipes[index].send(answer)
-            except StopIteration as stop:
-                results[index] = stop.value
+            if isinstance(step := advance(recipes[index], answer), Finished):
+                results[index] = step.value
+            else:
+                asked[index] = step
         try:
             found = iter((yield from _answers([each for own in asked.values() for each in own], known)))
             answers = {index: [next(found) for _ in own] for index, own in asked.items()}
-        except FaithsumError:  # ask for each in turn, to find whose it is
+        except Exception:  # repeat the round one recipe at a time, to find whose request failed
             answers = {}
             for index, own in asked.items():
                 try:
                     answers[index] = yield from _answers(own, known)
-                except FaithsumError as error:
+                except Exception as error:
                     answers[index] = error
     return [results[index] for index in range(len(recipes))]
 

@@ -11,6 +11,7 @@ from faithsum_fast.checking.support import Verdict
 from faithsum_fast.engine.requests import Generation, Recipe
 from faithsum_fast.methods.base import Sentence
 from faithsum_fast.methods.prompted import PromptedRecipes
+from faithsum_fast.methods.table import REPAIR_SENTENCES
 from faithsum_fast.results.summary import SUPPORTED, Summary
 from faithsum_fast.text.endings import whole_sentences
 from faithsum_fast.text.overlap import words_of
@@ -57,7 +58,7 @@ class VerifiedRecipes(PromptedRecipes):
     def _stages(self, document: Document, evidence: Sequence[int]) -> Iterator[list[Way]]:
         """Each stage is tried only if those before it found nothing sure."""
         wording, base = self._wording, self._wording.base_message(document.text)
-        blind, best, in_order = wording.without_document(), evidence[:2], sorted(evidence[:3])
+        blind, best, in_order = wording.without_document(), evidence[:REPAIR_SENTENCES], sorted(evidence[:3])
         points, passage = ([document.sentence(index) for index in own] for own in (best, in_order))
         yield [Way(base, blind), Way(wording.points_only(passage), blind, in_order)]
         yield [

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 from faithsum_fast.engine.limits import Limits
 from faithsum_fast.engine.store import size_on_gpu
 from faithsum_fast.kvcache.budget import FIRST_USE_BYTES, RUNTIME, Footprint, Sizes, resident_bytes
-from faithsum_fast.methods.settings import GUIDED
+from faithsum_fast.methods.table import METHODS
 from faithsum_fast.models.loading import loading
 from faithsum_fast.models.sizes import model_config_of, weight_bytes
 from faithsum_fast.profiling.plan import Plan
@@ -18,7 +18,6 @@ from faithsum_fast.text.sentences import splitter
 PROMPT_TOKENS, KEY_SENTENCE_TOKENS = 48, 120  # that a prompt usually has besides the document
 READ_ROWS = 8  # of one document's step, with its guesses
 TOKENIZER_BYTES = 1600  # for each entry of the vocabulary, in all the copies that a run holds
-PAIRED = ("cad", "adacad", "attribution-cd", "attribution-cd-mask")
 
 
 class Estimator:
@@ -34,13 +33,12 @@ class Estimator:
 
     def components(self, method: str, length: int) -> Sizes:
         plan, usual = self._plan, Limits.usual("cuda" if self._plan.on_gpu else "cpu")
-        prompt, guided = length + PROMPT_TOKENS, method in (*GUIDED, "verified")
-        copies = 2 if method in ("attribution-prefix", "attribution-cd-mask") else 1  # these cannot share the document
-        streams = 4 if method == "verified" else 2 if method in PAIRED else 1
-        tokens = copies * prompt + guided * KEY_SENTENCE_TOKENS + streams * plan.new_tokens
+        prompt, entry = length + PROMPT_TOKENS, METHODS[method]
+        quoted = KEY_SENTENCE_TOKENS if entry.two_passes else 0
+        tokens = entry.document_copies * prompt + quoted + entry.sequences * plan.new_tokens
         slots = size_on_gpu(tokens) if plan.on_gpu else tokens
         sizes = self._runtime | self._footprint.parts(slots, min(prompt, usual.step_tokens), READ_ROWS, plan.new_tokens)
-        if method == "verified":
+        if entry.repairs:
             sizes["checker"] = self._checker_bytes
         working = sum(size for name, size in sizes.items() if name not in (RUNTIME, "weights"))
         return sizes | ({"loading": self._loading - working} if self._loading > working else {})

@@ -12,22 +12,25 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from faithsum_fast.attribution.heads import Calibration
+from faithsum_fast.attribution.sources import SOURCES
 from faithsum_fast.engine.loop import Run
 from faithsum_fast.engine.oom import is_out_of_memory
-from faithsum_fast.engine.requests import Call, Generate, Recipe
+from faithsum_fast.engine.requests import Call, Finished, Generate, Recipe, advance
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.kvcache.budget import RUNTIME, Budget, Footprint, Sizes
 from faithsum_fast.methods.calibrating import HEADS
-from faithsum_fast.methods.settings import GUIDED
+from faithsum_fast.methods.table import METHODS
+from faithsum_fast.methods.tasks import SUMMARIZE
 from faithsum_fast.models.base import ForwardBatch
 from faithsum_fast.models.loading import load
 from faithsum_fast.models.pretrained import LoadedModel, load_model
+from faithsum_fast.options import Options
 from faithsum_fast.profiling.meter import Meter
 from faithsum_fast.profiling.plan import OURS, Plan
 from faithsum_fast.profiling.stand_ins import document_of_length, small_tokenizer
 from faithsum_fast.reference.methods import Reference
 from faithsum_fast.results.summary import Summary
-from faithsum_fast.summarizer import owning, work_of
+from faithsum_fast.summarizer import owning, prepare_method
 
 LOADING = "loading"
 
@@ -55,28 +58,26 @@ def _ours(plan: Plan, method: str, length: int, meter: Meter) -> Sizes:
             options["heads"] = path = Path(folder) / "heads.json"
             last = range(loaded.model.config.layers)[-HEADS:]
             Calibration("", loaded.info.fingerprint, [[layer, 0] for layer in last], 0).write(path)
-        work = work_of(owning(loaded), options, citing=False)
+        prepared = prepare_method(owning(loaded), Options.parse(SUMMARIZE, options))
     document, held, stage = document_of_length(loaded.tokenizer, length), meter.held(), ""
 
     def named(recipe: Recipe[Summary]) -> Recipe[Summary]:
+        """The same recipe, which also tells the meter what stage each request belongs to."""
         nonlocal stage
         answer: Any = None
-        while True:
-            try:
-                requests = recipe.throw(answer) if isinstance(answer, FaithsumError) else recipe.send(answer)
-            except StopIteration as stop:
-                return stop.value
+        while not isinstance(requests := advance(recipe, answer), Finished):
             if requests and isinstance(requests[0], Call):
                 meter.enter("checking")
             elif requests:
-                first = method in (*GUIDED, "verified") and not stage
+                first = METHODS[method].two_passes and not stage
                 stage = "draft" if first else "summary" if isinstance(requests[0], Generate) else "attribution"
             try:
                 answer = yield requests
-            except FaithsumError as error:
+            except Exception as error:
                 answer = error
+        return requests.value
 
-    run, slots = Run(work.model, [named(work.recipe(document, 0))], work.limits), 0
+    run, slots = Run(prepared.model, [named(prepared.recipe(document, 0))], prepared.limits), 0
 
     def before_step(step: ForwardBatch) -> None:
         nonlocal slots
@@ -88,8 +89,8 @@ def _ours(plan: Plan, method: str, length: int, meter: Meter) -> Sizes:
     (result,) = run
     if result.error is not None:
         raise FaithsumError(result.error)
-    weights = work.model.weight_bytes
-    return {RUNTIME: held - weights, "weights": weights, "cache": slots * Footprint.of(work.model).slot_bytes}
+    weights = prepared.model.weight_bytes
+    return {RUNTIME: held - weights, "weights": weights, "cache": slots * Footprint.of(prepared.model).slot_bytes}
 
 
 def _reference(plan: Plan, method: str, length: int, meter: Meter) -> Sizes:
@@ -103,8 +104,9 @@ def _reference(plan: Plan, method: str, length: int, meter: Meter) -> Sizes:
         lambda _, inputs: meter.enter(f"{stage} {'prefill' if inputs[0].shape[-1] > 1 else 'decoding'}")
     )
     meter.enter("preparing")
-    source = "attention" if plan.attribution == "heads" else plan.attribution  # chosen heads need the same matrices
-    draft = reference.draft(document, source) if method in GUIDED else None
+    # The reference has no calibrated heads. Reading them would need the same attention matrices as reading all heads.
+    source = "attention" if SOURCES[plan.attribution].calibrated else plan.attribution
+    draft = reference.draft(document, source) if METHODS[method].drafts else None
     stage = "summary"
     reference.summarize(document, method, source, draft)
     return {RUNTIME: held - weights, "weights": weights}

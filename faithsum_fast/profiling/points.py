@@ -14,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from faithsum_fast.methods.table import METHODS
 from faithsum_fast.profiling.estimate import Estimator
 from faithsum_fast.profiling.plan import OURS, REFERENCE, Plan
 
@@ -47,7 +48,7 @@ def measured(
             snapshot = snapshots and str(snapshots / f"{side}_{method}_{length}.pickle")
             if length > most_tokens:
                 found: Point = {"outcome": "past the context"}
-            elif side == REFERENCE and method == "verified":
+            elif side == REFERENCE and METHODS[method].repairs:
                 found = {"outcome": "no such method"}
             elif ran_out:
                 found = {"outcome": "not tried"}

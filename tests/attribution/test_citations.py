@@ -11,8 +11,10 @@ from faithsum_fast import FaithsumError, Summarizer
 from faithsum_fast.attribution import heads
 from faithsum_fast.cli import main
 from faithsum_fast.methods import calibrating
-from faithsum_fast.methods.settings import GUIDED
+from faithsum_fast.methods.table import GUIDED
+from faithsum_fast.methods.tasks import SUMMARIZE
 from faithsum_fast.models.info import fingerprint
+from faithsum_fast.options import Options
 from faithsum_fast.reference.methods import attention_implementation
 from faithsum_fast.summarizer import calibrate, summarize_variants
 from faithsum_fast.text.chat import ChatEncoder
@@ -204,7 +206,7 @@ def test_variants_share_work_and_equal_separate_runs(llama, tokenizer):
     variants.append({"method": "attribution", "max_new_tokens": 2040, "long": "error"})  # too long
     rows = [DOCUMENTS[1], "", DOCUMENTS[3]]
     with recorded_steps() as steps:
-        shared = list(summarize_variants(summarizer, rows, variants))
+        shared = list(summarize_variants(summarizer, rows, [Options.parse(SUMMARIZE, each) for each in variants]))
     for variant, results in zip(variants, zip(*shared, strict=True), strict=True):
         for result, alone in zip(results, summarizer.summarize(rows, **variant), strict=True):
             assert (result.scores or []) == pytest.approx(alone.scores or [], rel=1e-4)
@@ -213,7 +215,7 @@ def test_variants_share_work_and_equal_separate_runs(llama, tokenizer):
 
     def tokens(some):
         steps.clear()
-        list(summarize_variants(summarizer, rows[:1], some))
+        list(summarize_variants(summarizer, rows[:1], [Options.parse(SUMMARIZE, each) for each in some]))
         return sum(len(step.tokens) for step in steps)
 
     with recorded_steps() as steps:

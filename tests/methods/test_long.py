@@ -12,7 +12,7 @@ from faithsum_fast.methods import parts
 from faithsum_fast.methods.bart import BartRecipes
 from faithsum_fast.methods.prompted import PromptedRecipes
 from faithsum_fast.methods.rows import MOST_CHARACTERS, FileText
-from faithsum_fast.methods.settings import METHODS
+from faithsum_fast.methods.table import METHODS
 from faithsum_fast.text.sentences import Document, split_sentences
 from tests.support import ARTICLES, opening, tiny_bart, tiny_model
 
@@ -92,7 +92,8 @@ def test_any_text_fits_in_the_end(summarizer, seed):
 def test_fit_is_judged_on_the_longest_prompt(summarizer):
     lengths = range(400, 1100, 35)
     kept = {
-        m: [not r.parts for r in summarizer.summarize([LONG[:n] for n in lengths], m, **SHORT)] for m in METHODS[::7]
+        m: [not r.parts for r in summarizer.summarize([LONG[:n] for n in lengths], m, **SHORT)]
+        for m in list(METHODS)[::7]
     }
     assert kept["plain"].count(True) > kept["attribution-cd"].count(True) > 0
     for result in summarizer.summarize([LONG[:n] for n in lengths], "attribution-cd", **SHORT):

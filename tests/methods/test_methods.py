@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from faithsum_fast import FaithsumError, Summarizer
-from faithsum_fast.methods.settings import GUIDED
+from faithsum_fast.methods.table import GUIDED
 from faithsum_fast.reference.formulas import lasso_scores
 from faithsum_fast.reference.methods import Reference, attention_implementation, best
 from faithsum_fast.reference.tuned import TunedReference

@@ -11,9 +11,11 @@ from faithsum_fast import Summarizer
 from faithsum_fast.cli import main
 from faithsum_fast.engine.replay import Replayer
 from faithsum_fast.kvcache import budget
+from faithsum_fast.methods.tasks import SUMMARIZE
 from faithsum_fast.models.sizes import model_config_of, weight_bytes
+from faithsum_fast.options import Options
 from faithsum_fast.profiling.report import as_markdown
-from faithsum_fast.summarizer import work_of
+from faithsum_fast.summarizer import prepare_method
 from tests.support import DOCUMENTS, opening, recorded_steps, tiny_model
 
 
@@ -43,7 +45,7 @@ def test_sizes_from_a_config_are_the_loaded_models(tokenizer, tmp_path, family):
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path)
     consumed, options = Summarizer.from_pretrained(tmp_path, "float32", "cpu"), {"max_new_tokens": 4}
-    loaded = work_of(consumed, {}, False).model
+    loaded = prepare_method(consumed, Options.parse(SUMMARIZE, {})).model
     assert model_config_of(model.config) == loaded.config
     assert weight_bytes(model.config, torch.float32, False) == (pytest.approx(loaded.weight_bytes, rel=0.01), 0)
     expected = Summarizer(model, AutoTokenizer.from_pretrained(tmp_path)).summarize(DOCUMENTS[0], **options)

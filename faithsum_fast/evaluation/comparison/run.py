@@ -21,10 +21,12 @@ from faithsum_fast.evaluation.comparison.variants import LEAD, Variant, shared_s
 from faithsum_fast.evaluation.rows import example_of
 from faithsum_fast.evaluation.scoring import Evaluator
 from faithsum_fast.methods.rows import Unreadable, input_of
+from faithsum_fast.methods.table import METHODS, PLAIN
+from faithsum_fast.methods.tasks import SUMMARIZE
 from faithsum_fast.models.loading import choose_device, choose_dtype, hardware_of
+from faithsum_fast.options import Options
 from faithsum_fast.results.columns import take_columns
 from faithsum_fast.results.summary import Summary
-from faithsum_fast.summarizer import parse_options
 
 
 @dataclass
@@ -44,8 +46,10 @@ class Comparison:
 
     def __post_init__(self) -> None:
         """Refuses what it can before any work."""
-        for variant in self.variants:
-            parse_options({**variant.keywords(self.options), **self.limits}, citing=False)
+        self._options = {
+            variant: Options.parse(SUMMARIZE, {**variant.keywords(self.options), **self.limits})
+            for variant in self.variants
+        }
         self._evaluator = Evaluator(self.metrics, **self.metric_options)
         self._device = choose_device(self.device)
         self._dtype = choose_dtype(self.dtype, self._device)
@@ -96,7 +100,15 @@ class Comparison:
     def _summarize(self, folder: Folder) -> tuple[dict[str, Any] | None, dict[Variant, float]]:
         """Returns the conditions of the timing, and each variant's seconds per article."""
         writer = Writer(
-            folder, self.rows, self.model, self._dtype, self._device, self.options, self.limits, self.revision
+            folder,
+            self.rows,
+            self.model,
+            self._dtype,
+            self._device,
+            self._options,
+            self._columns,
+            self.limits,
+            self.revision,
         )
         writer.write(self.variants)
         for index in self._kept:
@@ -134,7 +146,7 @@ class Comparison:
         timing: dict[str, Any] | None,
         seconds: Mapping[Variant, float],
     ) -> dict[str, Any]:
-        baseline = next((variant for variant in self.variants if variant.method == "plain"), self.variants[0])
+        baseline = next((each for each in self.variants if METHODS[each.method] is PLAIN), self.variants[0])
         estimates = bootstrap.estimates(scored, self._shown.index(baseline))
         variants = [
             {

@@ -15,9 +15,10 @@ from faithsum_fast.evaluation.comparison.folder import Folder
 from faithsum_fast.evaluation.comparison.variants import LEAD, Variant
 from faithsum_fast.methods.rows import Unreadable, document_of, id_of, input_of
 from faithsum_fast.models.loading import hardware_of
-from faithsum_fast.results.columns import Columns, take_columns
+from faithsum_fast.options import Options
+from faithsum_fast.results.columns import Columns
 from faithsum_fast.results.summary import Summary
-from faithsum_fast.summarizer import Summarizer, summarize_variants
+from faithsum_fast.summarizer import Summarizer, prepare_method, summarize_variants
 
 LEAD_SENTENCES = 3
 
@@ -31,8 +32,9 @@ class Writer:
     model: str
     dtype: torch.dtype
     device: torch.device
-    options: Mapping[str, Any]
-    limits: Mapping[str, Any]
+    options: Mapping[Variant, Options]
+    columns: Columns
+    limits: Mapping[str, Any]  # `batch_size` and `memory` as given, which a stored time depends on
     revision: str | None = None
 
     @cached_property
@@ -47,16 +49,16 @@ class Writer:
         }
         with tqdm(desc="summaries", total=len(lacking), unit=" articles", disable=None, leave=False) as progress:
             for missing, run in groupby(lacking, lacking.__getitem__):
-                indices, keywords = list(run), [variant.keywords(self.options) for variant in missing]
+                indices, options = list(run), [self.options[variant] for variant in missing]
                 rows = [self.rows[index] for index in indices]
-                outcomes = summarize_variants(self._summarizer, rows, keywords, **self.limits, numbers=indices)
+                outcomes = summarize_variants(self._summarizer, rows, options, indices)
                 for index, results in zip(indices, outcomes, strict=True):
                     for variant, result in zip(missing, results, strict=True):
                         self.folder.put(variant, index, result)
                     progress.update()
         for index, row in enumerate(self.rows):
             if self.folder.lacks(LEAD, index):
-                self.folder.put(LEAD, index, _lead(row, index, take_columns(dict(self.options))))
+                self.folder.put(LEAD, index, _lead(row, index, self.columns))
 
     def time(self, variants: Sequence[Variant], indices: Sequence[int]) -> dict[Variant, float]:
         """Seconds per article. A stored time counts only if it is of these rows, this hardware and these limits."""
@@ -73,7 +75,7 @@ class Writer:
 
     def _seconds(self, variant: Variant, rows: Sequence[Any]) -> float:
         summarizer, start = self._summarizer, time.perf_counter()
-        for result in summarizer.summarize(rows, **variant.keywords(self.options), **self.limits):
+        for result in prepare_method(summarizer, self.options[variant]).results(rows):
             if result.error is not None:
                 raise FaithsumError(f"cannot time {variant.label}: {result.error}")
         return time.perf_counter() - start

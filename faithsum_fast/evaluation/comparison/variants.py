@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from faithsum_fast.methods.settings import GUIDED, Settings
+from faithsum_fast.methods.settings import Settings
+from faithsum_fast.methods.table import METHODS
 from faithsum_fast.results.columns import take_columns
 
-WEIGHTED = ("cad", "attribution-cd", "attribution-cd-mask")  # adacad sets its own α
 # The defaults of these depend on the method or on the model.
 RECORDED_AS_GIVEN = ("repetition_penalty", "max_new_tokens", "min_new_tokens")
 
@@ -40,7 +40,7 @@ LEAD = Variant("lead-3")
 def variants_of(methods: Sequence[str], sources: Sequence[str], alphas: Sequence[float]) -> list[Variant]:
     """A source or an α multiplies only the methods that it affects."""
     every = (
-        Variant(method, source if method in GUIDED else None, alpha if method in WEIGHTED else None)
+        Variant(method, source if METHODS[method].drafts else None, alpha if METHODS[method].weighted else None)
         for method in methods
         for source in sources
         for alpha in alphas

@@ -1,0 +1,116 @@
+"""Sets a method up on a model: its settings, checker, calibration and recipes."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from faithsum_fast.attribution.heads import Calibration
+from faithsum_fast.checking.support import Checker
+from faithsum_fast.engine.limits import Limits
+from faithsum_fast.engine.loop import Run
+from faithsum_fast.engine.requests import Recipe
+from faithsum_fast.kvcache.budget import Budget
+from faithsum_fast.methods import calibrating
+from faithsum_fast.methods.bart import BartRecipes, Checkpoint
+from faithsum_fast.methods.base import MethodContext, Recipes
+from faithsum_fast.methods.long import LongDocumentHandler
+from faithsum_fast.methods.prompted import PromptedRecipes
+from faithsum_fast.methods.rows import Fill, result_for
+from faithsum_fast.methods.settings import BART_OPTIONS, PROMPT_OPTIONS, Settings
+from faithsum_fast.methods.verified import VerifiedRecipes
+from faithsum_fast.models.base import Model
+from faithsum_fast.models.info import ModelInfo
+from faithsum_fast.options import Options
+from faithsum_fast.results.summary import Summary
+from faithsum_fast.text.chat import ChatEncoder
+from faithsum_fast.text.sentences import Document, splitter
+
+
+class PreparedMethod(NamedTuple):
+    """One call's options, set up on a model. It makes a recipe for each row, and keeps nothing from one to the next."""
+
+    model: Model
+    record: dict[str, Any]  # the settings that its results hold
+    fill: Fill
+    limits: Limits
+
+    def recipe(self, item: Any, number: int) -> Recipe[Summary]:
+        """`number` is the id of a row that has none. The recipe never raises: a failure is its result's `error`."""
+        return result_for(item, number, self.record, self.fill)
+
+    def results(self, items: Iterable[Any], first: int = 0) -> Iterator[Summary]:
+        """In input order. Rows with no `id` are numbered from `first`."""
+        recipes = (self.recipe(item, number) for number, item in enumerate(items, first))
+        return iter(Run(self.model, recipes, self.limits))
+
+
+class Preparer:
+    """Owns what methods need besides the model, from one call to the next: the tokenizer, checkers and calibrations.
+
+    The model is passed to each call, since a user's own may have changed in between.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.encoder = ChatEncoder(tokenizer, enable_thinking=False)
+        self._checkers: dict[tuple[str, torch.dtype, torch.device], Checker] = {}
+        self._calibrations = calibrating.Calibrations()
+
+    def prepare(self, model: Model, info: ModelInfo, options: Options) -> PreparedMethod:
+        settings, recorded, needs_calibration = _settle(options, info)
+        record = {"model": info.name, "dtype": str(model.dtype).removeprefix("torch."), **recorded}
+        record |= {"revision": info.revision} if info.revision else {}
+        record |= {"columns": options.columns} if options.columns else {}
+        splitter()  # its imports take about 80 MiB, which the memory budget must see
+        checker, memory = self._checker(model, settings), options.memory
+        for loaded in self._checkers.values():
+            memory = memory.counting(loaded.sizes)
+        if needs_calibration:
+            calibrate = partial(self.calibrate, model, info, None, memory)
+            record["heads"] = self._calibrations.find(info, settings.heads, calibrate).heads
+        context = MethodContext(self.encoder, model.config, info.end_tokens, record.get("heads"), checker)
+        recipes, unchecked = (_recipes(each, context, info) for each in (settings, replace(settings, check=False)))
+        handler = LongDocumentHandler(options.task, recipes, unchecked, self.encoder)
+        limits = Limits.of(model, options.batch_size, memory, options.speculate, settings.max_new_tokens)
+        return PreparedMethod(model, record, handler.fill, limits)
+
+    def calibrate(
+        self, model: Model, info: ModelInfo, documents: Iterable[Document] | None, memory: Budget
+    ) -> Calibration:
+        """Chooses the citing heads on these documents, or on the bundled ones."""
+        documents = calibrating.bundled_documents() if documents is None else documents
+        passages = calibrating.passages_of(documents, self.encoder, model.config.context)
+        context = MethodContext(self.encoder, model.config, info.end_tokens)
+        recipes = _recipes(calibrating.settings_for(model.config), context, info)
+        return Calibration(info.name, info.fingerprint, *calibrating.choose_heads(model, recipes, passages, memory))
+
+    def _checker(self, model: Model, settings: Settings) -> Checker | None:
+        if not settings.checks:
+            return None
+        key = os.fspath(settings.checker), model.dtype, model.device
+        if key not in self._checkers:
+            self._checkers[key] = Checker.load(*key)
+        return self._checkers[key]
+
+
+def _settle(options: Options, info: ModelInfo) -> tuple[Settings, dict[str, Any], bool]:
+    """The settings on this kind of model, those that results record, and whether they use calibrated heads."""
+    task = options.task
+    if (checkpoint := Checkpoint.of(info)) is None:
+        options.refuse(BART_OPTIONS, "a decoder-only model")
+        settings = options.with_defaults({})
+        return settings, settings.record(task.settings, BART_OPTIONS), task.needs_calibration(settings)
+    options.refuse(PROMPT_OPTIONS, checkpoint.KIND)
+    task.check_checkpoint(options.settings, checkpoint)
+    limit = options.settings.max_new_tokens if "max_new_tokens" in options.given else None
+    settings = options.with_defaults(checkpoint.defaults(limit))
+    return settings, settings.record(task.settings, PROMPT_OPTIONS), settings.source.calibrated
+
+
+def _recipes(settings: Settings, context: MethodContext, info: ModelInfo) -> Recipes:
+    if (checkpoint := Checkpoint.of(info)) is not None:
+        return BartRecipes(settings, context, checkpoint)
+    return (VerifiedRecipes if settings.decoding.repairs else PromptedRecipes)(settings, context)
