@@ -166,3 +166,10 @@ def test_weight_reads_count_only_where_products_do_not_hide_them():
 @pytest.mark.parametrize(("family", "weights"), [("llama", 64 * (2 * 64 + 2 * 32 + 3 * 88)), ("gpt2", 12 * 64 * 64)])
 def test_sizes_count_a_layers_matrices(family, weights):
     assert Sizes.of(tiny_model(family)).layer_weights == weights
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("tests/release/*/benchmark.json")), ids=lambda path: path.parent.name)
+def test_a_releases_run_is_still_drawn(path, tmp_path):
+    report.main([str(path), "-o", str(tmp_path)])
+    assert "reference / attribution-cd" in (tmp_path / "table.md").read_text("utf-8")
+    assert ElementTree.parse(tmp_path / "chart.svg").getroot().tag.endswith("svg")
