@@ -1,9 +1,10 @@
 """The options of one call to `summarize` or `cite`, parsed once."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from faithsum_fast.attribution.heads import Head, check_heads
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.kvcache.budget import Budget
 from faithsum_fast.methods.settings import Settings, check_count
@@ -17,15 +18,17 @@ class Options:
 
     task: Task
     settings: Settings  # these decide the result
-    given: frozenset[str]  # the settings that the caller named; a model's own defaults may replace the others
+    given: frozenset[str]  # the settings that the caller named
+    inherited: frozenset[str]  # those that resumed work has stored; a model's own defaults may replace all others
+    heads: Sequence[Head] | None  # of resumed work, in place of the model's present calibration
     columns: Columns
     batch_size: int | None
     memory: Budget
     speculate: bool
 
     @classmethod
-    def parse(cls, task: Task, keywords: Mapping[str, Any]) -> "Options":
-        """None stands for an option's default."""
+    def parse(cls, task: Task, keywords: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> "Options":
+        """A keyword that is None or missing takes its default, or its value in the `stored` settings of a result."""
         rest = dict(keywords)
         columns, quotas = take_columns(rest), {name: rest.pop(name, None) for name in task.quotas}
         batch_size, memory, speculate = quotas["batch_size"], Budget.of(quotas["memory"]), quotas.get("speculate")
@@ -33,16 +36,24 @@ class Options:
             check_count("batch_size", batch_size, 1)
         if not isinstance(speculate, bool | None):
             raise FaithsumError(f"speculate must be True or False, not {speculate!r}")
-        settings = Settings.of(rest, task.settings)
+        inherited = {name: value for name, value in (stored or {}).items() if name in task.settings}
+        heads = inherited.pop("heads", None)  # a result holds the heads themselves, and the setting names a file
+        if heads is not None:
+            check_heads(heads)
+        settings = Settings.of(rest, task.settings, inherited)
         given = frozenset(name for name, value in rest.items() if value is not None)
         if "max_new_tokens" in given:  # the default limit depends on the model, so it is checked in `with_defaults`
             settings.check_lengths()
         task.check(settings)
-        return cls(task, settings, given, columns, batch_size, memory, speculate is not False)
+        heads = None if "heads" in given else heads
+        return cls(
+            task, settings, given, frozenset(inherited), heads, columns, batch_size, memory, speculate is not False
+        )
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Settings:
-        """The settings, with a model's own defaults for those that were not given."""
-        settings = replace(self.settings, **{name: value for name, value in defaults.items() if name not in self.given})
+        """The settings, with a model's own defaults for those that were neither given nor stored."""
+        fixed = self.given | self.inherited
+        settings = replace(self.settings, **{name: value for name, value in defaults.items() if name not in fixed})
         settings.check_lengths()
         return settings
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import constants
@@ -19,6 +20,13 @@ FORMAT = 1  # of a calibration file; see docs/citations.md
 SHIPPED = Path(str(files("faithsum_fast") / "data"))
 
 Head = Sequence[int]  # its layer, and its number there
+
+
+def check_heads(heads: Any) -> None:
+    """For a value that was read from a file."""
+    pairs = isinstance(heads, list) and heads and all(isinstance(head, list) and len(head) == 2 for head in heads)
+    if not pairs or not all(type(number) is int and number >= 0 for head in heads for number in head):
+        raise FaithsumError("`heads` must list pairs of a layer and a head")
 
 
 def head_weights(config: ModelConfig, heads: Sequence[Head]) -> Tensor:
@@ -51,10 +59,7 @@ class Calibration:
             if (version := stored.pop("format")) != FORMAT:
                 raise ValueError(f"its format is {version!r}, and this version reads {FORMAT}")
             found = cls(**stored)
-            if not found.heads or not all(
-                len(h) == 2 and all(type(n) is int and n >= 0 for n in h) for h in found.heads
-            ):
-                raise ValueError("`heads` must list pairs of a layer and a head")
+            check_heads(found.heads)
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             problem = error if isinstance(error, OSError | ValueError) else "it is not a file from `faithsum calibrate`"
             raise FaithsumError(f"cannot read the calibration {path}: {problem}") from error

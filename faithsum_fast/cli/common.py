@@ -1,12 +1,13 @@
 """The options that commands share, and how a command refuses."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from faithsum_fast.corpus.formats import FORMATS
 from faithsum_fast.errors import FaithsumError
@@ -126,6 +127,12 @@ def shared_options(command: Callable[..., Any]) -> Callable[..., Any]:
         click.option("--batch-size", type=int, help="The most documents in flight.  [default: 32; more on a GPU]"),
     ]
     return _decorated(command, options)
+
+
+def given_flags(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the running command's options that the user gave, even if at their default value."""
+    source = click.get_current_context().get_parameter_source
+    return {name: value for name, value in options.items() if source(name) is not ParameterSource.DEFAULT}
 
 
 def quiet_loading() -> None:

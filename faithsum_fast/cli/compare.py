@@ -9,9 +9,10 @@ from typing import Any
 import click
 
 from faithsum_fast.attribution.sources import SOURCES
-from faithsum_fast.cli.common import input_from, input_options, list_option, quiet_loading, refusals
+from faithsum_fast.cli.common import given_flags, input_from, input_options, list_option, quiet_loading, refusals
 from faithsum_fast.cli.evaluate import metric_options
 from faithsum_fast.cli.summarize import summarize
+from faithsum_fast.corpus.resuming import stored_flags
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.evaluation.comparison.presets import PRESETS
 from faithsum_fast.evaluation.comparison.variants import variants_of
@@ -23,18 +24,9 @@ from faithsum_fast.results.terminal import printable
 
 LIMITS = ("batch_size", "memory")
 BORROWED = (  # from `summarize`
-    *(
-        "model",
-        "revision",
-        "dtype",
-        "device",
-        "style",
-        "instruction",
-        "key_sentences",
-        "attention_layers",
-        "alpha_floor",
-    ),
-    *("dola_layers", "repetition_penalty", "max_new_tokens", "min_new_tokens", "checker", "long", *LIMITS),
+    *("model", "revision", "dtype", "device", "style", "instruction", "key_sentences", "attention_layers"),
+    *("alpha_floor", "dola_layers", "repetition_penalty", "max_new_tokens", "min_new_tokens", "checker", "long"),
+    *LIMITS,
 )
 
 
@@ -86,9 +78,12 @@ def compare(
     """
     with refusals():
         # Imported late, so that --help and usage errors do not wait for torch.
+        from faithsum_fast.evaluation.comparison.folder import Earlier
         from faithsum_fast.evaluation.comparison.run import Comparison
         from faithsum_fast.evaluation.comparison.table import as_markdown
 
+        earlier = Earlier.read(output, given := given_flags(options))
+        options |= stored_flags(earlier.shared) | given
         data = ", ".join([*(Path(name).name for name in files), *filter(None, [options["dataset"]])])
         if not (rows := list(islice(input_from(files, options, "jsonl", keep_columns=True), articles))):
             raise FaithsumError("the input has no rows")
@@ -100,7 +95,14 @@ def compare(
         for_metrics = {name: options.pop(name) for name in OPTIONS if name in options} | {"device": own["device"]}
         variants = variants_of(methods, attributions, alphas)
         report = Comparison(
-            data or "standard input", rows, variants, options=options, limits=limits, metric_options=for_metrics, **own
+            data or "standard input",
+            rows,
+            variants,
+            options=options,
+            limits=limits,
+            metric_options=for_metrics,
+            earlier=earlier,
+            **own,
         ).run(output)
         for failure in failures({"rows": report["left_out"]}):
             click.echo(printable(f"Error: {failure}"), err=True)

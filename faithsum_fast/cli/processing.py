@@ -10,8 +10,9 @@ from typing import Any
 
 import click
 
-from faithsum_fast.cli.common import Refusal, input_from, quiet_loading, refusals
+from faithsum_fast.cli.common import Refusal, given_flags, input_from, quiet_loading, refusals
 from faithsum_fast.cli.progress import progress, say
+from faithsum_fast.corpus.resuming import stored_flags
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.methods.tasks import Task
 from faithsum_fast.results.page import is_page, page_writer
@@ -32,23 +33,26 @@ def process(
     resume: bool,
     workers: int | None,
     ray_address: str | None,
-    model: str,
-    revision: str | None,
-    dtype: str | None,
     device: str | None,
     summary: str | None = None,
     **options: Any,
 ) -> None:
     if resume and (overwrite or output is None):
         raise click.UsageError("--resume needs -o, and cannot go with --overwrite")
+    given = given_flags(options)
     with refusals(), ExitStack() as stack:
+        stored = _stored_settings(output, given) if output and resume else {}
+        options |= stored_flags(stored) | given
         source = input_from(files, options, keep_columns=True)
         # Imported late, so that --help and usage errors do not wait for torch.
         from faithsum_fast.corpus.results import ResultFile
         from faithsum_fast.corpus.workers import RunSpec
         from faithsum_fast.options import Options
 
-        spec = RunSpec(model, dtype, device, Options.parse(task, options), revision)
+        model, dtype, revision = (options.pop(name) for name in ("model", "dtype", "revision"))
+        # A flag's own default must not override a stored setting.
+        keywords = {name: value for name, value in options.items() if name in given or name not in task.settings}
+        spec = RunSpec(model, dtype, device, Options.parse(task, keywords, stored), revision)
         _check_outputs(source, output, html, overwrite, resume)
         rows, several = _rows(source, summary)
         quiet_loading()
@@ -80,6 +84,12 @@ def process(
     sys.exit(0 if not counts[True] else 1 if counts[False] else 2)
 
 
+def _stored_settings(output: Path, given: dict[str, Any]) -> dict[str, Any]:
+    from faithsum_fast.corpus.results import settings_to_resume
+
+    return settings_to_resume(output, given)
+
+
 def _check_outputs(source: Any, output: Path | None, html: Path | None, overwrite: bool, resume: bool) -> None:
     from faithsum_fast.corpus.writing import check_output
 
@@ -92,7 +102,7 @@ def _check_outputs(source: Any, output: Path | None, html: Path | None, overwrit
 
 
 def _rows(source: Iterable[Any], summary: str | None) -> tuple[Iterator[Any], bool]:
-    """And whether there are several."""
+    """The input's rows, with --summary put into the only one, and whether there are several."""
     rows = iter(source)
     if not (first := list(islice(rows, 2))):
         raise FaithsumError("the input has no rows")

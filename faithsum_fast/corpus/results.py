@@ -1,12 +1,13 @@
-"""The file of results, which holds whole rows in input order whenever a run stops, and can be gone on with."""
+"""The file of results, which holds whole rows in input order whenever a run stops, and can be resumed."""
 
 import fcntl
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from faithsum_fast.corpus.resuming import Change, changes, completed, conflicts
 from faithsum_fast.corpus.writing import as_line
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.methods.rows import input_of
@@ -16,7 +17,19 @@ _OPENING = b'{"format": '
 _ELSEWHERE = "name another output file, or use --overwrite in place of --resume"
 
 
+def settings_to_resume(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the file's first result, if it has one. Refuses flags that contradict them, before a model is loaded."""
+    stored: dict[str, Any] = {}
+    if path.is_file():
+        with path.open("rb") as lines, suppress(FaithsumError):  # `ResultFile.earlier` reports a bad line
+            stored = completed(_parsed(path, lines.readline(), 1).settings)
+    _refuse(path, conflicts(stored, given))
+    return stored
+
+
 class ResultFile:
+    """Owns the output file, and the lock that keeps other runs out of it."""
+
     def __init__(self, path: Path, file: Any) -> None:
         self._path, self._file = path, file
 
@@ -34,22 +47,15 @@ class ResultFile:
             yield cls(path, file)
 
     def earlier(self, rows: Iterator[Any], settings: Mapping[str, Any]) -> Iterator[Summary]:
-        """The stored results. Takes their rows from `rows`, and last drops a line that was left unfinished."""
-        whole, settings = 0, json.loads(json.dumps(settings))
+        """Yields the stored results, each checked against the next of `rows`. Then drops an unfinished last line."""
+        whole = 0
         with self._path.open("rb") as lines:
             for number, line in enumerate(lines, 1):
                 # After a power cut the end may be zeros.
                 if not line.endswith(b"\n") and _OPENING.startswith(line.rstrip(b"\0")[: len(_OPENING)]):
                     break
-                result = self._parsed(line, number)
-                if changes := [
-                    name for name in result.settings | settings if result.settings.get(name) != settings.get(name)
-                ]:
-                    was, now = result.settings.get(changes[0]), settings.get(changes[0])
-                    raise FaithsumError(
-                        f"{self._path} was made with other settings ({changes[0]} was {was!r} and is now {now!r}): "
-                        f"{_ELSEWHERE}"
-                    )
+                result = _parsed(self._path, line, number)
+                _refuse(self._path, changes(result.settings, settings))
                 row = next(rows, None)
                 if row is None or json.loads(json.dumps(input_of(row))) != result.input:
                     problem = "has no row" if row is None else "differs at row"
@@ -62,7 +68,7 @@ class ResultFile:
 
     def stored(self) -> Iterator[Summary]:
         with self._path.open("rb") as lines:
-            yield from (self._parsed(line, number) for number, line in enumerate(lines, 1))
+            yield from (_parsed(self._path, line, number) for number, line in enumerate(lines, 1))
 
     def add(self, result: Summary) -> None:
         # A lone surrogate in an input row goes back out as the JSON escape that it came in as.
@@ -70,12 +76,21 @@ class ResultFile:
         while left:
             left = left[self._file.write(left) :]
 
-    def _parsed(self, line: bytes, number: int) -> Summary:
-        try:
-            row = json.loads(line)
-            if (version := row.pop("format")) == FORMAT and line.endswith(b"\n"):
-                return Summary(**row)
+
+def _parsed(path: Path, line: bytes, number: int) -> Summary:
+    problem = "is not a result"
+    with suppress(ValueError, KeyError, TypeError, AttributeError):
+        row = json.loads(line)
+        if (version := row.pop("format")) != FORMAT or not line.endswith(b"\n"):
             problem = f"has format {version!r}, and this version reads {FORMAT}"
-        except (ValueError, KeyError, TypeError, AttributeError):
-            problem = "is not a result"
-        raise FaithsumError(f"{self._path}, line {number} {problem}: {_ELSEWHERE}")
+        elif isinstance(row["settings"].get("columns", {}), dict):
+            return Summary(**row)
+    raise FaithsumError(f"{path}, line {number} {problem}: {_ELSEWHERE}")
+
+
+def _refuse(path: Path, found: Sequence[Change]) -> None:
+    if found:
+        name, was, now = found[0]
+        raise FaithsumError(
+            f"{path} was made with other settings ({name} was {was!r} and is now {now!r}): {_ELSEWHERE}"
+        )

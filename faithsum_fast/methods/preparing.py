@@ -70,7 +70,7 @@ class Preparer:
             memory = memory.counting(loaded.sizes)
         if needs_calibration:
             calibrate = partial(self.calibrate, model, info, None, memory)
-            record["heads"] = self._calibrations.find(info, settings.heads, calibrate).heads
+            record["heads"] = options.heads or self._calibrations.find(info, settings.heads, calibrate).heads
         context = MethodContext(self.encoder, model.config, info.end_tokens, record.get("heads"), checker)
         recipes, unchecked = (_recipes(each, context, info) for each in (settings, replace(settings, check=False)))
         handler = LongDocumentHandler(options.task, recipes, unchecked, self.encoder)

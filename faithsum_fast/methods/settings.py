@@ -58,15 +58,17 @@ class Settings:
     show_prompts: bool = False
 
     @classmethod
-    def of(cls, options: Mapping[str, Any], known: Collection[str] | None = None) -> "Settings":
-        """None stands for an option's default. A preset changes defaults, never what was given."""
+    def of(
+        cls, options: Mapping[str, Any], known: Collection[str] | None = None, stored: Mapping[str, Any] | None = None
+    ) -> "Settings":
+        """An option that is None takes its `stored` value, else the preset's, else the default."""
         known = known or [each.name for each in fields(cls)]
         for name in options:
             if name not in known:
                 guess = get_close_matches(name, known, 1)
                 hint = f"did you mean {guess[0]}?" if guess else f"the options are {', '.join(known)}"
                 raise FaithsumError(f"unknown option {name!r}: {hint}")
-        given = {name: value for name, value in options.items() if value is not None}
+        given = {**(stored or {}), **{name: value for name, value in options.items() if value is not None}}
         if given.get("preset") == "paper":
             check_choice("method", method := given.get("method", cls.method), METHODS)
             penalty = METHODS[method].paper_penalty

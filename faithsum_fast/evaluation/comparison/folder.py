@@ -3,12 +3,13 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
+from faithsum_fast.corpus.resuming import Change, changes, completed, conflicts
 from faithsum_fast.corpus.writing import write_row
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.evaluation.comparison.variants import LEAD, Variant
@@ -39,7 +40,7 @@ def digest(value: Any) -> str:
 
 
 class Log:
-    """Rows that are only ever added, each under the digest of all that decides it."""
+    """An append-only JSON Lines file. Each row is found by a digest of the inputs that it was computed from."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -57,6 +58,8 @@ class Log:
 
 
 class Folder:
+    """Owns a comparison's files, and an index in memory of the summaries, scores and times that they hold."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         # Line n of a variant's file is its result for row n of the data.
@@ -67,7 +70,7 @@ class Folder:
     @contextmanager
     def claimed(cls, path: Path, settings: dict[str, Any], inputs: Sequence[Mapping[str, Any]]) -> Iterator["Folder"]:
         """Refuses a folder that is somebody else's, in use, or holds summaries of other settings or data."""
-        _settings_in(path)  # before the lock, which is a file
+        _settings_in(path)  # refuses somebody else's folder before a lock file is put in it
         path.mkdir(parents=True, exist_ok=True)
         try:
             lock = FileLock(path / LOCK).acquire(blocking=False)
@@ -85,7 +88,7 @@ class Folder:
         return self._results[variant.name][index]
 
     def lacks(self, variant: Variant, index: int) -> bool:
-        """A failed summary is tried again, since more memory or a repaired row may help."""
+        """A failed summary counts as lacking, since more memory or a repaired row may help."""
         return index >= len(self._results.get(variant.name, ())) or self.result(variant, index).error is not None
 
     def put(self, variant: Variant, index: int, result: Summary) -> None:
@@ -101,7 +104,7 @@ class Folder:
             results[index] = Stored.of(row)
 
     def write(self, name: str, text: str) -> None:
-        """A kill leaves the old file or the new one."""
+        """Atomically: a kill leaves the old file or the new one."""
         (self.path / UNFINISHED).write_text(text + "\n", "utf-8", "backslashreplace")
         (self.path / UNFINISHED).replace(self.path / name)
 
@@ -114,15 +117,56 @@ class Folder:
     def _check_settings(self, earlier: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
         written = (each for name, results in self._results.items() if name != LEAD.name for each in results)
         if all(each.error is not None for each in written):
-            return  # a mistyped model, say, does not use up the folder
-        earlier, settings = ({"revision": None, **each} for each in (earlier, settings))  # stored only when given
-        changes = [
-            f"{name} was {_shown(earlier[name])} and is now {_shown(value)}"
-            for name, value in settings.items()
-            if earlier.get(name, value) != value
-        ]
-        if changes:
-            raise FaithsumError(f"{self.path} holds summaries with other settings ({'; '.join(changes)}): {ELSEWHERE}")
+            return  # no summary is stored yet, so a mistyped model, say, can still be corrected
+        _refuse(self.path, changes(earlier, settings))
+
+
+class Earlier(NamedTuple):
+    """The settings that a folder was begun with. Both are empty until it holds a summary."""
+
+    shared: dict[str, Any]  # from comparison.json
+    results: dict[str, dict[str, Any]]  # those in each variant's rows, by its name
+
+    @classmethod
+    def read(cls, path: Path, given: Mapping[str, Any]) -> "Earlier":
+        """Changes nothing, and refuses flags that contradict the folder."""
+        shared = completed(_settings_in(path))
+        files = (file for file in sorted(path.glob("summaries/*.jsonl")) if file.stem != LEAD.name)
+        results = {file.stem: completed(found) for file in files if (found := _result_settings(file))}
+        if not results:
+            return cls({}, {})
+        _refuse(path, conflicts(shared, {**given, "model": located(given.get("model", shared["model"]))}))
+        return cls(shared, results)
+
+    def settings_of(self, variant: Variant) -> dict[str, Any]:
+        """A new variant takes another's, since only result rows hold the heads and the lengths that were used."""
+        if not self.results:
+            return {}
+        if (found := self.results.get(variant.name)) is None:
+            by_method = (
+                ["repetition_penalty"] if self.shared["preset"] and not self.shared["repetition_penalty"] else []
+            )
+            other = next(iter(self.results.values()))
+            found = {name: value for name, value in other.items() if name not in (*Variant._fields, *by_method)}
+        return {"checker": self.shared["checker"]} | found
+
+
+def located(model: str) -> str:
+    """A model's folder is stored by its full path, so that a comparison can be resumed from anywhere."""
+    return str(Path(model).resolve()) if Path(model).is_dir() else model
+
+
+def _result_settings(path: Path) -> dict[str, Any] | None:
+    """Of the first summary that did not fail."""
+    with path.open("rb") as lines, suppress(ValueError, KeyError, TypeError):  # `_read` reports a damaged line
+        return next((row["settings"] for row in map(json.loads, lines) if row["error"] is None), None)
+    return None
+
+
+def _refuse(path: Path, found: Sequence[Change]) -> None:
+    if found:
+        listed = "; ".join(f"{name} was {_shown(was)} and is now {_shown(now)}" for name, was, now in found)
+        raise FaithsumError(f"{path} holds summaries with other settings ({listed}): {ELSEWHERE}")
 
 
 def _shown(value: Any) -> str:

@@ -13,7 +13,7 @@ import torch
 from faithsum_fast.errors import FaithsumError, optional_module
 from faithsum_fast.evaluation.base import Example, Values
 from faithsum_fast.evaluation.comparison import bootstrap
-from faithsum_fast.evaluation.comparison.folder import FORMAT, Folder
+from faithsum_fast.evaluation.comparison.folder import FORMAT, Earlier, Folder, located
 from faithsum_fast.evaluation.comparison.scores import score
 from faithsum_fast.evaluation.comparison.summaries import Writer
 from faithsum_fast.evaluation.comparison.table import as_markdown
@@ -31,6 +31,8 @@ from faithsum_fast.results.summary import Summary
 
 @dataclass
 class Comparison:
+    """One run of `faithsum compare`. It owns the rows and the list of those left out; the folder owns the work."""
+
     data: str  # its name, for the report
     rows: Sequence[dict[str, Any] | Unreadable]
     variants: Sequence[Variant]
@@ -42,12 +44,15 @@ class Comparison:
     metrics: Sequence[str]
     metric_options: Mapping[str, Any]
     timed_articles: int
+    earlier: Earlier
     revision: str | None = None
 
     def __post_init__(self) -> None:
-        """Refuses what it can before any work."""
+        """Checks the options and the rows before any model is loaded."""
         self._options = {
-            variant: Options.parse(SUMMARIZE, {**variant.keywords(self.options), **self.limits})
+            variant: Options.parse(
+                SUMMARIZE, {**variant.keywords(self.options), **self.limits}, self.earlier.settings_of(variant)
+            )
             for variant in self.variants
         }
         self._evaluator = Evaluator(self.metrics, **self.metric_options)
@@ -70,9 +75,11 @@ class Comparison:
         from faithsum_fast.evaluation.comparison.chart import as_svg
 
         settings = {"model": self.model, "dtype": str(self._dtype).removeprefix("torch.")}
-        settings |= shared_settings(self.options) | ({"revision": self.revision} if self.revision else {})
-        located = {"model": str(Path(self.model).resolve())} if Path(self.model).is_dir() else {}
-        with Folder.claimed(path, settings | located, [input_of(row) for row in self.rows]) as folder:
+        settings |= shared_settings(self.options, self.earlier.shared) | (
+            {"revision": self.revision} if self.revision else {}
+        )
+        inputs = [input_of(row) for row in self.rows]
+        with Folder.claimed(path, settings | {"model": located(self.model)}, inputs) as folder:
             timing, seconds = self._summarize(folder)
             report = self._report(folder, settings, self._score(folder), timing, seconds)
             folder.write("table.json", json.dumps(report, indent=1))
@@ -81,7 +88,7 @@ class Comparison:
         return report
 
     def _example(self, row: dict[str, Any] | Unreadable) -> Example:
-        """With no summary yet."""
+        """The row's document and reference, with an empty summary that each variant's will replace."""
         example = example_of(
             row if isinstance(row, Unreadable) else Summary(None, row, {}, "", []).to_dict(), self._columns
         )
@@ -123,7 +130,7 @@ class Comparison:
         """Values [variants][articles], of the articles that nothing failed on."""
         scored: dict[tuple[Variant, int], Values] = defaultdict(dict)
         for metric in self._evaluator.metrics:
-            gc.collect()  # the last model goes before the next one loads
+            gc.collect()  # frees the previous metric's model before the next one loads
             torch.cuda.empty_cache()
             articles = {
                 index: [self._examples[index]._replace(summary=folder.result(v, index).summary) for v in self._shown]

@@ -1,7 +1,7 @@
 """The rows of a comparison, and the settings that they share."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any, NamedTuple
 
 from faithsum_fast.methods.settings import Settings
@@ -48,9 +48,13 @@ def variants_of(methods: Sequence[str], sources: Sequence[str], alphas: Sequence
     return list(dict.fromkeys(every))
 
 
-def shared_settings(options: Mapping[str, Any]) -> dict[str, Any]:
-    """What must be the same for summaries to stand in one table, besides the model."""
+def shared_settings(options: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """What must be the same for summaries to stand in one table, besides the model. `stored` are the folder's."""
     options = dict(options)
-    given = {"columns": take_columns(options) or None} | {name: options.get(name) for name in RECORDED_AS_GIVEN}
-    settings = asdict(Settings.of({name: value for name, value in options.items() if name not in given})) | given
+    columns = take_columns(options) or None
+    given = {
+        name: stored.get(name) if (value := options.pop(name, None)) is None else value for name in RECORDED_AS_GIVEN
+    }
+    inherited = {each.name: stored[each.name] for each in fields(Settings) if each.name in stored.keys() - given.keys()}
+    settings = asdict(Settings.of(options, stored=inherited)) | {"columns": columns} | given
     return {name: value for name, value in settings.items() if name not in (*Variant._fields, "show_prompts")}
