@@ -19,7 +19,7 @@ def ablation_masks(sources: int, count: int = ABLATIONS, keep_probability: float
 
 
 def exact_log_odds(prompts: Sequence[Sequence[int]], scoring: Callable[[Sequence[int]], Score]) -> Recipe[np.ndarray]:
-    """[prompts, response tokens]: the response's log-odds, as `scoring` asks for them, given each ablated prompt."""
+    """[prompts, response tokens]: the response's log-odds after each ablated prompt. `scoring` makes the request."""
     # In sorted order, a prompt's longest common prefix is with the one before, which is still cached.
     distinct = sorted(set(map(tuple, prompts)))
     results = yield [scoring(prompt) for prompt in distinct]
@@ -30,12 +30,12 @@ def exact_log_odds(prompts: Sequence[Sequence[int]], scoring: Callable[[Sequence
 def cached_log_odds(
     prompt: Sequence[int], sentences: Sequence[Range], masks: np.ndarray, response: Sequence[int]
 ) -> Recipe[np.ndarray]:
-    """The same shape from one prefill: tokens after the document cannot see the dropped sentences.
+    """[masks, response tokens] from one prefill: the tokens after the document cannot see the dropped sentences.
 
-    The kept sentences' keys were computed with the dropped ones in view, so this is another estimator.
+    The kept sentences' keys were computed with the dropped ones in view, so the result differs from the exact one.
     """
     distinct, index = np.unique(masks, axis=0, return_inverse=True)
-    # As in an exact ablation, a sentence takes the separator before it along.
+    # As in an exact ablation, dropping a sentence also drops the separator before it.
     starts = [sentences[0][0], *(end for _, end in sentences[:-1])]
     extents = [(start, end) for start, (_, end) in zip(starts, sentences, strict=True)]
     hidden = [[extent for extent, kept in zip(extents, mask, strict=True) if not kept] for mask in distinct]

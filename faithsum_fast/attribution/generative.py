@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from difflib import SequenceMatcher
 
 NEW_TOKENS = 1024
-LEAST_OVERLAP = 0.8  # of a quote's words, in order, for it to count as a source sentence
+LEAST_OVERLAP = 0.8  # a quote matches a source sentence that has this share of its words, in order
 
 _MARKER = re.compile(r"(?:(\d+)\.|[-*] )\s*")
 

@@ -19,7 +19,7 @@ from faithsum_fast.text.sentences import Range
 FORMAT = 1  # of a calibration file; see docs/citations.md
 SHIPPED = Path(str(files("faithsum_fast") / "data"))
 
-Head = Sequence[int]  # its layer, and its number there
+Head = Sequence[int]  # [layer, index within the layer]
 
 
 def check_heads(heads: Any) -> None:
@@ -47,10 +47,12 @@ def sentence_scores(mass: Tensor, tokens: Range) -> list[float]:
 
 @dataclass(frozen=True)
 class Calibration:
+    """The heads that a model cites with, as its calibration file holds them."""
+
     model: str
     fingerprint: str
     heads: list[Head]  # best first
-    statements: int  # that they were chosen on
+    statements: int  # how many summary sentences they were chosen on
 
     @classmethod
     def read(cls, path: Path) -> "Calibration":
@@ -66,7 +68,9 @@ class Calibration:
         return found
 
     def write(self, path: Path) -> None:
-        unfinished = path.with_name(f"{path.name}.{os.getpid()}.part")  # others may be reading the old one
+        unfinished = path.with_name(
+            f"{path.name}.{os.getpid()}.part"
+        )  # renamed when whole, since others may be reading
         unfinished.write_text(json.dumps({"format": FORMAT} | asdict(self)) + "\n", "utf-8")
         unfinished.replace(path)
 

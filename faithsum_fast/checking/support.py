@@ -14,15 +14,17 @@ from faithsum_fast.text.sentences import Document, Range, after_marker
 
 EVIDENCE_SENTENCES = 4
 CITED_SENTENCES = 2
-CERTAIN = 0.98  # an entailment after which no other premise is read
-DOUBT = 4  # divides the odds, since the best of several readings is too hopeful
-WRONG_NUMBER = 0.4  # so that a sentence with a number from nowhere is never supported
+CERTAIN = 0.98  # once a premise entails the claim with this probability, no other is read
+DOUBT = 4  # divides the odds of entailment, since the best of several premises overstates them
+WRONG_NUMBER = 0.4  # scales the support of a sentence with a number that the document lacks, to under a half
 
 
 class Claim(NamedTuple):
+    """A summary's sentence, and the document that should support it."""
+
     text: str
     document: Document
-    cited: Sequence[int] = ()  # best first
+    cited: Sequence[int] = ()  # the source sentences that it cites, best first
 
     @property
     def statement(self) -> str:
@@ -31,13 +33,15 @@ class Claim(NamedTuple):
 
 class Verdict(NamedTuple):
     support: float
-    missing: list[Range]  # of the claim's text
-    evidence: list[int]  # the most sentences that the model would read, best first
+    missing: list[Range]  # where the claim has a name or a number that the document lacks
+    evidence: list[int]  # the source sentences of the longest premise, best first
     cut: bool  # whether the claim and its best sentence were too long for the model
-    entailment: float = 0.0  # the model's own best figure
+    entailment: float = 0.0  # the model's highest probability, before DOUBT and WRONG_NUMBER
 
 
 class _Source:
+    """A document, indexed once for all its claims."""
+
     def __init__(self, document: Document) -> None:
         self.sentences = document.sentences
         self.overlap, self.mentions = Overlap(self.sentences), Mentions(document.text)
@@ -57,6 +61,8 @@ class _Source:
 
 
 class Checker:
+    """Owns an entailment model, and judges batches of claims with it. It keeps nothing about a document."""
+
     def __init__(self, classifier: PairClassifier) -> None:
         self._classifier, self._entailment = classifier, classifier.index_of("entail")
         self._is_common = lru_cache(4096)(lambda word: len(classifier.tokenizer.tokenize(f" {word}")) == 1)
@@ -69,7 +75,7 @@ class Checker:
         return cls(PairClassifier.load(name, dtype, device))
 
     def verdicts(self, claims: Sequence[Claim], enough: float = CERTAIN) -> list[Verdict]:
-        """Other sentences can distract the model even from a word-for-word match, so it reads up to three premises."""
+        """Tries up to three premises a claim, since extra sentences can distract the model from an exact match."""
         sources = {key: _Source(each) for key, each in {id(c.document): c.document for c in claims}.items()}
         pairs, verdicts = [], []
         for claim in claims:

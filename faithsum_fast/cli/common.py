@@ -21,11 +21,13 @@ if TYPE_CHECKING:
 
 
 class Refusal(click.ClickException):
+    """Ends the command with one line of error, and no traceback."""
+
     exit_code = 2
 
 
 def setting(flag: str, kind: Any, text: str) -> Callable[..., Any]:
-    """An option that is None unless given, so that a preset can tell."""
+    """A flag for a field of Settings. It is None unless given, so a preset or a model may supply its default."""
     default = getattr(Settings, flag.removeprefix("--").replace("-", "_"))
     kind = click.Choice(kind) if isinstance(kind, tuple) else kind
     return click.option(flag, type=kind, help=text if default is None else f"{text}  [default: {default}]")
@@ -64,7 +66,7 @@ def model_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def input_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Their values go to `input_from`."""
+    """Adds the flags that name the input. Pass their values to `input_from`."""
     options: list[Callable[..., Any]] = [
         click.argument("files", nargs=-1, type=click.Path(exists=True, allow_dash=True)),
         click.option("--input-format", type=click.Choice(FORMATS), help="[default: by the file's ending]"),

@@ -31,7 +31,7 @@ BORROWED = (  # from `summarize`
 
 
 def _use_preset(context: click.Context, _: click.Parameter, name: str | None) -> str | None:
-    """A preset changes only defaults, so flags win. Returns the preset for Settings."""
+    """Makes the preset's values the flags' defaults, so given flags win. Returns the value for `Settings.preset`."""
     if name is None:
         return None
     context.default_map = dict(PRESETS[name])

@@ -12,7 +12,7 @@ LOG_SECONDS = 60  # between reports, when standard error is no terminal
 
 
 def progress(unit: str, count: Callable[[], int | None], done: int = 0) -> tqdm:
-    """It shows the time left as soon as `count`, which runs beside the work, has found the total."""
+    """A bar that starts at once. `count` runs in a thread, and the time left shows when it has found the total."""
     logged = {} if sys.stderr.isatty() else {"delay": LOG_SECONDS, "mininterval": LOG_SECONDS, "maxinterval": 3600}
     bar = tqdm(unit=f" {unit}", initial=done, leave=False, smoothing=0, miniters=1, **logged)
 

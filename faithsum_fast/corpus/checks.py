@@ -1,4 +1,4 @@
-"""What every reader asks of what it has read."""
+"""Checks and conversions that the readers of all formats share."""
 
 import json
 import re
@@ -23,6 +23,6 @@ def check_decoded(text: str, encoding: str) -> None:
 
 
 def json_safe(value: Any) -> Any:
-    """As the output will hold it: dates and the like become text, and NaN null."""
+    """The value as JSON will store it: dates and the like become text, and NaN becomes null."""
     text = json.dumps(value, default=lambda other: float(other) if isinstance(other, Decimal) else str(other))
     return json.loads(text, parse_constant=lambda _: None)

@@ -15,14 +15,14 @@ import numpy as np
 
 from faithsum_fast.errors import FaithsumError, optional_module
 
-WINDOW_BYTES = 2**28  # of input that Ray holds at once; workers start anew for each window
-RETRIES = 3  # of a batch whose worker dies
+WINDOW_BYTES = 2**28  # the most input that is handed to Ray at once; workers start anew for each such window
+RETRIES = 3  # how often a batch is tried again when its worker dies
 
 Handler = Callable[[Any], Any]
 
 
 class _Worker:
-    """Rows travel pickled, so that Ray makes no table of them."""
+    """A Ray actor that owns one handler. Rows travel pickled, so that Ray does not convert them to a table."""
 
     def __init__(self, start: Callable[[], Handler]) -> None:
         self._start = start
@@ -41,6 +41,8 @@ class _Worker:
 
 @dataclass
 class Cluster:
+    """A connection to Ray, and how many workers of what size run on it."""
+
     workers: int
     on_gpus: bool
     threads: int  # of each worker
@@ -49,7 +51,7 @@ class Cluster:
     @contextmanager
     def joined(cls, address: str | None, workers: int | None, gpus: bool | None) -> Iterator["Cluster"]:
         """With no address it starts a local Ray. `gpus` None takes them if there are any."""
-        # The second keeps a local Ray on the loopback address, on any system.
+        # No usage reports. Despite its name, the second variable keeps a local Ray on loopback on Linux too.
         private = {"RAY_USAGE_STATS_ENABLED": "0"} | ({} if address else {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"})
         os.environ.update(private)
         ray = optional_module("ray", "ray", "more than one worker")
@@ -58,7 +60,7 @@ class Cluster:
             if address:
                 ray.init(address, **quiet)
             else:
-                # Even with usage reporting off, that server asks cloud metadata services where it is running.
+                # Even with usage reporting off, Ray's API server asks cloud metadata services where it is running.
                 with patch("ray._private.node.Node.start_api_server"):
                     cores = max(workers or 1, len(os.sched_getaffinity(0)))
                     ray.init("local", num_cpus=cores, include_dashboard=False, **quiet)
@@ -81,7 +83,7 @@ class Cluster:
         return cls(count, on_gpus, max(1, min(cores) // -(-count // len(cores))))
 
     def map(self, start: Callable[[], Handler], items: Iterable[Any]) -> Iterator[Any]:
-        """Each worker calls `start` once, and what that returns on its items."""
+        """The results for the items, in order. Each worker calls `start` once, to get the function that it applies."""
         import ray.data
 
         context = ray.data.DataContext.get_current()

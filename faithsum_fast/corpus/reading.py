@@ -28,6 +28,8 @@ _log = logging.getLogger("faithsum_fast")
 
 @dataclass
 class Input:
+    """The files or data set of one command, as an iterable of rows. A file is open only while it is read."""
+
     paths: Sequence[str]
     input_format: str | None = None  # else each file's ending decides
     encoding: str = "utf-8"
@@ -50,7 +52,7 @@ class Input:
             yield from self.dataset.rows()
 
     def count(self) -> int | None:
-        """Reads everything once more, if it can be read twice."""
+        """The number of rows, by a separate pass. None for input that can be read only once, such as a pipe."""
         if self.dataset is not None:
             return None if self.files else self.dataset.count()
         if not all(os.path.isfile(path) or os.path.isdir(path) for path in self.files):
@@ -63,7 +65,7 @@ class Input:
         return self.input_format or ENDINGS.get(Path(path).suffix.lower(), self.usual_format)
 
     def rows_of(self, path: str) -> Iterator[Item]:
-        """A text file is one row, with its path as `id`. What stops the reading of a file is its last row."""
+        """A text file is one row, with its path as `id`. An error that ends a file becomes its last row."""
         name, kind = "standard input" if path == STANDARD_INPUT else path, self.format_of(path)
         try:
             if kind == "saved data set":
@@ -100,7 +102,7 @@ def _is_plain_folder(path: str) -> bool:
 
 
 def _files_in(folder: str) -> list[str]:
-    """Those of known kinds, at any depth, in order of their paths. Hidden ones are passed over."""
+    """The files of known formats at any depth, sorted by path. Hidden files and folders are skipped."""
     found = sorted(path for path in Path(folder).rglob("*") if path.is_file())
     shown = [path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
     if others := [path for path in shown if path.suffix.lower() not in ENDINGS]:
@@ -129,7 +131,7 @@ def _json_lines(file: TextIO, name: str) -> Iterator[Item]:
                 line = line[:200]
                 raise FaithsumError(f"the row {OVER_THE_LIMIT}")
             check_decoded(line, file.encoding)
-            if not (text := line.removeprefix("\ufeff")).strip():  # files that were joined keep their marks
+            if not (text := line.removeprefix("\ufeff")).strip():  # concatenated files keep their byte order marks
                 continue
             row = json.loads(text, parse_constant=lambda _: None)  # NaN would make the output invalid JSON
             if not isinstance(row, dict):

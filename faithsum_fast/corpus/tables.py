@@ -16,18 +16,18 @@ from faithsum_fast.results.columns import Columns, could_be
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\uffff"  # for a single column, whose commas are text
-HEADER_WITHIN = 30  # lines
+HEADER_WITHIN = 30  # lines at the top of a file that are searched for the header
 PARQUET_BATCH = 64
 
 
 def delimited_rows(file: TextIO, name: str, columns: Columns) -> Iterator[Item]:
-    """The header is the line that names the document's column, and the delimiter is the one under which it does."""
+    """Reads CSV or TSV. The header and the delimiter are found by looking for the document's column."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MOST_CHARACTERS))
     if not any(map(str.strip, opening := list(islice(file, HEADER_WITHIN)))):
         return
     start, delimiter, header = _header(opening, file.encoding, columns)
     reader = csv.reader(chain(opening[start + 1 :], file), delimiter=delimiter, strict=True)
-    in_step = True  # after a broken row, lines may be the rest of its text
+    in_step = True  # False after a broken row, while the lines that follow may be the rest of its text
     while True:
         place, cells = f"{name}, line {start + 2 + reader.line_num}", []
         try:
@@ -65,7 +65,7 @@ def _header(lines: Sequence[str], encoding: str, columns: Columns) -> tuple[int,
         check_decoded(first := next(filter(str.strip, lines)).strip(), encoding)
         wanted = f"`{columns['document']}`" if "document" in columns else "`document`, `article` or `text`"
         raise FaithsumError(f"no header names {wanted} (see --document-column). It begins: {first[:120]}")
-    # A title may be such a word, but has no other cells.
+    # A title line such as "Article" also matches, so prefer a line with several cells.
     best = next((each for each in found if sum(map(bool, each[2])) > 1), found[0])
     if twice := next((cell for index, cell in enumerate(best[2]) if cell and cell in best[2][:index]), None):
         raise FaithsumError(f"two columns are named `{twice}`: rename one")
@@ -94,7 +94,7 @@ def is_saved_data_set(path: str) -> bool:
 
 @dataclass
 class DataSet:
-    """On the hub, or in a folder."""
+    """A Hugging Face data set, on the hub or in a folder."""
 
     name: str
     subset: str | None = None

@@ -13,7 +13,7 @@ from faithsum_fast.errors import FaithsumError
 def check_output(
     path: Path, inputs: Sequence[str], overwrite: bool, folders: Sequence[str] = (), flags: str = "--overwrite"
 ) -> None:
-    """Refuses before any work is done, and touches nothing."""
+    """Refuses an output path that would destroy a file or be read back as input. It changes nothing."""
     if path.is_file() and any(os.path.exists(name) and path.samefile(name) for name in inputs):
         raise FaithsumError(f"{path} is also an input: name another output file")
     if path.suffix.lower() in ENDINGS and any(Path(name).resolve() in path.resolve().parents for name in folders):

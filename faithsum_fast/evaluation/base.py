@@ -18,6 +18,8 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class Options:
+    """The metrics' own settings, such as which model each one uses."""
+
     stem: bool = False
     bertscore_model: str = "microsoft/deberta-xlarge-mnli"
     bertscore_layer: int | None = None

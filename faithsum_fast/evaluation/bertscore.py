@@ -16,7 +16,7 @@ def load(options: Options) -> Scorer:
     library, name = optional_module("bert_score", "evaluate", "BERTScore"), options.bertscore_model
     with loading(name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        load_tokenizer(name)  # the library would go on with an empty one
+        load_tokenizer(name)  # fails if there is none, where the library would silently use an empty one
         if "t5" in name and "t5" not in config.model_type:
             raise FaithsumError(f"bert-score takes any name with `t5` in it for a T5 model: rename {name}")
         layer = _layer(options, library.utils.model2layers, config)
@@ -41,7 +41,7 @@ def load(options: Options) -> Scorer:
 
 def _layer(options: Options, tuned: dict[str, int], config: Any) -> int:
     name, layer = options.bertscore_model, options.bertscore_layer
-    if layer is None:  # the library knows older models by their names from before they had an owner
+    if layer is None:  # the library's table lists older models without the `owner/` of their hub name
         layer = tuned.get(name, tuned.get(name.rpartition("/")[2]))
     if layer is None:
         raise FaithsumError(f"bert-score has no tuned layer for {name}: name one with --bertscore-layer")

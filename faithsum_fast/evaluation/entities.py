@@ -41,7 +41,7 @@ def _score(pipeline: Any, example: Example) -> Values:
 
 
 def _forms(words: Sequence[str], stop_words: Collection[str]) -> list[str]:
-    """What a text must hold one of to match a mention. Where a longer run of its words matches, so does a pair."""
+    """A text matches a mention if it holds any of these: single words, and pairs, which cover longer runs too."""
     alone = [word for word in words if word == "US" or word.lower() not in stop_words]
     return [form.lower() for form in (*alone, *map(" ".join, pairwise(words)))]
 

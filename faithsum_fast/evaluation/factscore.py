@@ -74,7 +74,7 @@ def _interview(example: Example) -> Interview:
     replies = yield Questions([f"{head}\n\nInput: {fact} True or False?\nOutput:" for fact in distinct], 1)
     answers = [reply.strip().lower() for reply in replies]
     return {
-        "factscore": 100 * ratio(answers.count("true"), len(facts)),  # so a repeat counts as unsupported
+        "factscore": 100 * ratio(answers.count("true"), len(facts)),  # repeated facts are true only once
         "facts": len(facts),
         # These two show a judge that cannot do the job, which would otherwise only lower the score.
         "facts_unanswered": sum(answer not in ("true", "false") for answer in answers),

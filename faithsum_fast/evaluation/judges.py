@@ -26,6 +26,8 @@ Interview = Generator[Questions, list[str], Values]  # about one example; it is 
 
 
 class LocalJudge:
+    """Owns a decoder-only model, and answers interviews on our engine."""
+
     def __init__(self, name: str, dtype: str | None, device: str | None) -> None:
         self._model, tokenizer, info = load_model(name, dtype, device)
         if info.generation is not None:
@@ -39,7 +41,7 @@ class LocalJudge:
         try:
             questions = next(interview)
             while True:
-                # The messages begin alike. Keeping the first holds that beginning in the cache for all the rest.
+                # The messages share a prefix. Pinning the first keeps that prefix cached for the rest.
                 generations = yield [
                     Generate(ids, questions.max_new_tokens, end_tokens=self._end_tokens, pin_prompt=index == 0)
                     for index, ids in enumerate(self._encoder.encode(message).ids for message in questions.messages)
@@ -56,6 +58,8 @@ class _Rejected(FaithsumError):
 
 
 class EndpointJudge:
+    """Owns a client of an OpenAI-compatible endpoint, and answers interviews through it."""
+
     def __init__(self, name: str, url: str) -> None:
         self._openai, self._name, self._url = optional_module("openai", "evaluate", "a judge at an endpoint"), name, url
         self._key = os.environ.get("OPENAI_API_KEY", "").strip()

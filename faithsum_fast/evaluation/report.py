@@ -43,7 +43,7 @@ def as_table(report: dict[str, Any]) -> str:
 
 
 def failures(report: dict[str, Any]) -> Iterator[str]:
-    """A line for each cause, with the first row that it struck."""
+    """A line for each distinct error, with the first row that had it."""
     struck = defaultdict(list)
     for row in report["rows"]:
         if row["error"] is not None:

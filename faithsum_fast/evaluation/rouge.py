@@ -26,5 +26,5 @@ def load(options: Options) -> Scorer:
 
 
 def _by_line(text: str) -> str:
-    """ROUGE-Lsum takes a line for a sentence."""
+    """Puts each sentence on its own line, which is how ROUGE-Lsum finds them."""
     return "\n".join(Document.split(text, by_line=True).sentences)

@@ -87,7 +87,7 @@ class Evaluator:
         scored: list[Values] = [{} for _ in examples]
         errors = {index: problem for index, each in enumerate(examples) if (problem := self._problem(each))}
         if examples and len(errors) == len(examples):
-            return list(errors.values())  # no model is loaded for nothing
+            return list(errors.values())  # nothing can be scored, so no model is loaded
         for name, scorer in self._scorers.items():
             live = {i: each for i, each in enumerate(examples) if isinstance(each, Example) and i not in errors}
             for index, outcome in zip(live, _outcomes(name, scorer, list(live.values())), strict=True):
@@ -108,7 +108,7 @@ class Evaluator:
 
     @cached_property
     def _scorers(self) -> dict[str, Scorer]:
-        """All are loaded before any runs, so that a missing model costs no finished work."""
+        """All scorers are loaded before any runs, so that a missing model fails before work is spent."""
         return {name: resolve_name(f"{__package__}.{METRICS[name].loader}")(self.options) for name in self.metrics}
 
 

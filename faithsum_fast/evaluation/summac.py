@@ -28,9 +28,9 @@ BIN_BIAS, FINAL_WEIGHT, FINAL_BIAS = 0.6317588, -1.6173017, -0.3711861
 
 
 def load(options: Options) -> Scorer:
-    # The top bins are 0.005 wide, which is about bfloat16's step there.
+    # float32 by default: the histogram's top bins are 0.005 wide, about the precision of bfloat16 near 1.
     classifier = PairClassifier.load(options.summac_model, options.dtype or "float32", options.device)
-    # SummaC fixes the classes of its own model by position.
+    # For its own model, SummaC takes the classes by position and not by label.
     is_papers = options.summac_model == Options.summac_model
     classes = [0, 1] if is_papers else [classifier.index_of("entail"), classifier.index_of("contradict")]
     return partial(map, partial(_score, classifier, classes))

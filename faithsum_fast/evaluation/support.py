@@ -16,7 +16,7 @@ def load(options: Options) -> Scorer:
         claims = [_claims(example) for example in examples]
         verdicts = iter(checker.verdicts(list(chain(*claims)), enough=SUPPORTED))
         for own in claims:
-            # The model's word alone: `verified` selects by the rule for numbers, so that cannot judge it.
+            # Entailment alone. `support` also penalises unknown numbers, a rule that `verified` optimises for.
             unsupported = sum(next(verdicts).entailment < SUPPORTED for _ in own)
             yield {"sentences": len(own), "unsupported_sentences": unsupported}
 
@@ -24,6 +24,6 @@ def load(options: Options) -> Scorer:
 
 
 def _claims(example: Example) -> list[Claim]:
-    """None cites a sentence, so that summaries from anywhere are judged alike."""
+    """The claims carry no citations, so that summaries with and without them are judged alike."""
     document = Document.split(example.document)
     return [Claim(sentence, document) for sentence in Document.split(example.summary).sentences]

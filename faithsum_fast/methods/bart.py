@@ -19,7 +19,7 @@ from faithsum_fast.text.chat import Encoded
 from faithsum_fast.text.sentences import Document, Range
 
 _FOLLOWED = ("num_beams", "length_penalty", "no_repeat_ngram_size", "early_stopping", "repetition_penalty")
-# Generation settings that would change the tokens, with the value that asks for nothing.
+# Generation settings that we do not implement, each with the value at which it has no effect.
 _NOT_FOLLOWED = {
     "do_sample": False,
     "num_beam_groups": 1,
@@ -47,7 +47,7 @@ class Checkpoint:
         return None if info.generation is None else cls(info.generation, info.prefix)
 
     def defaults(self, max_new_tokens: int | None) -> dict[str, Any]:
-        """As options of `Summarizer`. A `max_length` or `min_length` counts the start token."""
+        """The generation config as our settings. Its `max_length` and `min_length` count the start token."""
         config = self.generation
         most = config.get("max_new_tokens", config.get("max_length", Settings.max_new_tokens + 1) - 1)
         least = config.get("min_new_tokens", max(0, config.get("min_length", 0) - 1))
@@ -65,7 +65,9 @@ class Checkpoint:
 
 
 class BartRecipes(Recipes):
-    cuts_by_itself = True  # at a token, as transformers does
+    """Summarises by one beam search, and cites by the decoder's attention on the encoded document."""
+
+    cuts_by_itself = True  # it truncates at a token and not at a sentence, as transformers does
 
     def __init__(self, settings: Settings, context: MethodContext, checkpoint: Checkpoint) -> None:
         super().__init__(settings, context)
@@ -112,7 +114,7 @@ class BartRecipes(Recipes):
         self, document: Document, summary: str, result: Summary, weights: Tensor, by_head: bool = False
     ) -> Recipe[tuple[Encoded, list[Range], Tensor]]:
         (source, sentences), reply = self._source(document, result), self._encoded(summary)
-        # One token more makes the summary's last token a query.
+        # A dummy token at the end makes the summary's last token a query too.
         answer = [self._encoder.tokenizer.bos_token_id, *reply.ids, 0]
         (mass,) = yield [Score(self._start, answer, Pooling(sentences, weights), source=source, by_head=by_head)]
         return reply, sentences, mass[1:]
@@ -130,7 +132,7 @@ class BartRecipes(Recipes):
         return reply, partial(contextcite.sentence_scores, masks, log_odds[:, 1:])
 
     def _source(self, document: Document, result: Summary) -> tuple[list[int], list[Range]]:
-        """The encoder's input, and the tokens in it of each sentence that it holds."""
+        """The encoder's input, and the token range of each sentence that was not cut off."""
         text, room = self._show(result, "positive", self._encoded(document.text)), self.context - 2
         if len(text.ids) > room:
             length = f"{len(text.ids) + 2:,} tokens"

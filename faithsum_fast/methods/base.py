@@ -19,7 +19,7 @@ from faithsum_fast.text.chat import ChatEncoder, Encoded
 from faithsum_fast.text.overlap import ranked
 from faithsum_fast.text.sentences import Document, Range, split_sentences
 
-LEAST_SHARE = 0.2  # of the best source's score, for another to be cited by the heads
+LEAST_SHARE = 0.2  # with calibrated heads, a source is cited only if its score is this share of the best one's
 
 Scorer = Callable[[Range], list[float]]  # from a range of a summary's tokens to a score for each source sentence
 
@@ -35,18 +35,22 @@ class MethodContext(NamedTuple):
 
 
 class Sentence(NamedTuple):
-    """Of a summary."""
+    """One sentence of a summary, with the source sentences that it cites."""
 
     text: str
-    start: int  # in the summary
-    tokens: Range
+    start: int  # the offset of its first character in the summary
+    tokens: Range  # of the generated or given tokens
     sources: list[int]
 
 
 class Recipes(ABC):
-    """A recipe asks the engine for work on one document, and holds no loop over tokens."""
+    """The recipes for one kind of model under one call's settings. It owns the head weights that they pool with.
 
-    cuts_by_itself = False  # with `long="truncate"`
+    A recipe is a generator that asks the engine for work on one document, and holds no loop over tokens. All that
+    is known about a document lives in its recipe, so one object serves every document of a call.
+    """
+
+    cuts_by_itself = False  # whether it shortens a long document itself under `long="truncate"`
     repeated_sentences = 0  # the most of a document's sentences that one prompt holds twice
 
     def __init__(self, settings: Settings, context: MethodContext) -> None:
@@ -59,11 +63,11 @@ class Recipes(ABC):
 
     @abstractmethod
     def summarize(self, document: Document, result: Summary, pin_prompt: bool = False) -> Recipe[None]:
-        """With `pin_prompt`, the prompt stays cached for what the caller asks next."""
+        """Fills in the result. With `pin_prompt`, the prompt stays cached for the caller's next request."""
 
     @abstractmethod
     def fits(self, document: Document, reply: int | None) -> bool:
-        """Whether the longest prompt and its output are sure to. `reply` is the tokens of a summary to cite."""
+        """Whether the longest prompt and its output fit the context. `reply` counts a given summary's tokens."""
 
     @abstractmethod
     def room(self, reply: int | None) -> int:
@@ -80,7 +84,7 @@ class Recipes(ABC):
 
     @abstractmethod
     def _ablate_summary(self, document: Document, summary: str, result: Summary) -> Recipe[tuple[Encoded, Scorer]]:
-        """The summary's tokens, and ContextCite's scores for some of them."""
+        """The summary's tokens, and a function that gives ContextCite's scores for any range of them."""
 
     def read_by_head(self, document: Document, summary: str) -> Recipe[tuple[Encoded, Tensor]]:
         """The summary's tokens, and the mass [tokens + 1, layers, heads, sentences]."""
@@ -114,7 +118,7 @@ class Recipes(ABC):
         return self._chosen_heads if self.settings.source.calibrated else self._all_heads
 
     def _scorer(self, mass: Tensor, sentences: Sequence[Range]) -> Scorer:
-        """For mass that was pooled with `_scoring_heads`."""
+        """Scores sentences from attention mass [tokens, sentences] that was pooled with `_scoring_heads`."""
         if self.settings.source.calibrated:
             return partial(heads.sentence_scores, mass)
         return partial(attention.sentence_scores, mass, sentences)
@@ -129,7 +133,7 @@ class Recipes(ABC):
     def _sentences(
         self, tokens: Sequence[int], kept: Sequence[Range], score: Scorer, by_heads: bool = True
     ) -> list[Sentence]:
-        """Those of the summary that joins the `kept` ranges of the tokens' text with spaces."""
+        """The summary's sentences. The summary is the `kept` ranges of the decoded tokens, joined by spaces."""
         whole = self._encoder.decode(self._unended(tokens))
         margin, start, sentences = len(whole) - len(whole.lstrip()), 0, []
         for low, high in kept:
@@ -143,7 +147,7 @@ class Recipes(ABC):
     def _check(
         self, document: Document, sentences: Sequence[Sentence], known: dict[str, Verdict]
     ) -> Recipe[list[Verdict]]:
-        """`known` holds the verdicts so far, by text, and gains the new ones."""
+        """A verdict for each sentence. `known` caches them by text, so that no sentence is checked twice."""
         assert self._checker is not None
         if new := {each.text: Claim(each.text, document, each.sources) for each in sentences if each.text not in known}:
             (verdicts,) = yield [Call(self._checker.verdicts, list(new.values()))]
@@ -184,5 +188,5 @@ class Recipes(ABC):
 
 
 def padded(scores: list[float], document: Document) -> list[float]:
-    """Sentences past a cut score 0."""
+    """A score for every sentence: those that were cut off the end of a long document get 0."""
     return scores + [0.0] * (len(document.spans) - len(scores))

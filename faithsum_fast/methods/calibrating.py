@@ -36,7 +36,7 @@ PASSAGES = 24
 PASSAGE_TOKENS = 384
 SUMMARY_TOKENS = 80
 LEAST_SENTENCES = 3
-BATCH_SIZE = 8  # each head's own mass is large
+BATCH_SIZE = 8  # small, since a passage's attention mass is kept for every head apart
 
 _log = logging.getLogger("faithsum_fast")
 
@@ -75,7 +75,7 @@ def bundled_documents() -> list[Document]:
 
 
 def settings_for(config: ModelConfig) -> Settings:
-    """Greedy, whatever the model's own generation config says."""
+    """For the passages' summaries: greedy, whatever the model's own generation config says."""
     new_tokens = min(SUMMARY_TOKENS, config.context // 6)
     return Settings("plain", "attention", citations=False, max_new_tokens=new_tokens)
 
@@ -117,7 +117,7 @@ def _shares(recipes: Recipes, passage: Document) -> Recipe[Tensor]:
     result, overlap = Summary(None, {}, {}), Overlap(passage.sentences)
     yield from recipes.summarize(passage, result, pin_prompt=True)
     text = str(result)
-    if not any(overlap.scores(words_of(text))):  # a model that cannot summarise can still be made to quote
+    if not any(overlap.scores(words_of(text))):  # the summary shares no word with the passage, so read a quote
         text = passage.sentence(len(passage.spans) // 2)
     reply, mass = yield from recipes.read_by_head(passage, text)
     spans, shares = split_sentences(text), []

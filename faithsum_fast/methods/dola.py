@@ -7,7 +7,7 @@ from faithsum_fast.models.base import ModelConfig
 
 
 def candidate_layers(choice: str | Sequence[int], config: ModelConfig) -> tuple[int, ...]:
-    """Layer j is the residual stream after j blocks."""
+    """The layers that `choice` names. Layer j is the residual stream after j blocks."""
     blocks = config.layers
     if choice == "low":
         # With tied embeddings, layer 0 would only predict its own input token.

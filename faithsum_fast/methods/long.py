@@ -17,14 +17,17 @@ from faithsum_fast.text.chat import ChatEncoder
 from faithsum_fast.text.overlap import Overlap, ranked, words_of
 from faithsum_fast.text.sentences import Document
 
-LEAST_ROOM = 32  # tokens
-LEAST_SHRINKING = 0.9  # from one round to the next, so that the rounds end
-MOST_CHARACTERS_A_TOKEN = 64  # a text that is longer than the context even so is not worth tokenising
+LEAST_ROOM = 32  # tokens that the context must leave for a part
+LEAST_SHRINKING = 0.9  # a round's notes may be at most this share of its input, or the rounds might never end
+MOST_CHARACTERS_A_TOKEN = 64  # a text with more characters than this for each token of context cannot fit
 
+# The fields of a result that hold no sentence index, and so are copied from the last pass as they are.
 _BROUGHT_BACK = ("summary", "token_ids", "finish_reason", "draft", "copy_gates", "prompts", "warnings")
 
 
 class _Note(NamedTuple):
+    """A sentence that stands for some of a part in the next round."""
+
     text: str
     origin: Origin
 
@@ -50,7 +53,7 @@ class LongDocumentHandler:
             return (yield from self._fill(document, result))
         if (room := recipes.room(reply)) < LEAST_ROOM:
             raise no_room()
-        # Key sentences stand twice in a prompt.
+        # A prompt holds its key sentences twice, so each sentence must be short enough to leave room for that.
         longest = room // (2 + 2 * self._repeated_sentences)
         text = Text.of(document, [[index] for index in range(len(document.spans))], self._encoder, longest)
         if mode == "truncate":
@@ -101,7 +104,7 @@ class LongDocumentHandler:
             yield from self._fill_part(part.document, result)
         except Exception as error:
             result.error = error_text(error)
-        result.scores = result.prompts = None  # they would add up over a book
+        result.scores = result.prompts = None  # unused, and over a book's parts they would take much memory
         return result
 
     def _notes(self, part: Text, result: Summary) -> list[_Note]:
@@ -125,7 +128,7 @@ class LongDocumentHandler:
         return notes + [_Note(part.document.sentence(index), part.origins[index]) for index in sorted(kept)]
 
     def _bring_back(self, final: Summary, origins: Sequence[Origin], result: Summary, sentences: int) -> None:
-        """Fills the result from one about a made text, so that it points into the user's."""
+        """Copies the last pass's result, mapping its sentence indices from the notes to the user's document."""
 
         def sources(indices: Iterable[int]) -> list[int]:
             return _interleaved(origins[index] for index in indices)[: self._recipes.settings.key_sentences]

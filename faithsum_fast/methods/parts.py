@@ -9,13 +9,13 @@ from faithsum_fast.errors import TOO_LONG, FaithsumError
 from faithsum_fast.text.chat import ChatEncoder
 from faithsum_fast.text.sentences import Document, Range
 
-PART_TOKENS = 4096  # at most: attention costs more in longer parts, and their summaries leave out more
+PART_TOKENS = 4096  # the most in a part: attention costs more in longer parts, and their summaries leave out more
 
 Origin = list[int]  # the sentences of the user's document that a piece of text stands for, best first
 
 
 class Text(NamedTuple):
-    """A document that was made from the user's."""
+    """A text derived from the user's document, such as a part or some notes, that knows where it came from."""
 
     document: Document
     origins: Sequence[Origin]  # of each sentence
@@ -46,8 +46,8 @@ class Text(NamedTuple):
         return Text(self.document.part(first, end), self.origins[first:end], self.sizes[first:end])
 
     def parts(self, fits: Callable[[Document], bool], size: int) -> list["Text"]:
-        """Of about equal length, at most about `size` tokens. Together they hold every sentence."""
-        ends = list(accumulate(size + 1 for size in self.sizes))  # one for what lies between sentences
+        """Cuts it into parts of about equal length, each of at most about `size` tokens. No sentence is lost."""
+        ends = list(accumulate(size + 1 for size in self.sizes))  # a token for the space after each sentence
         count = -(-ends[-1] // min(size, PART_TOKENS))
         runs = [list(run) for _, run in groupby(range(len(ends)), lambda index: (ends[index] - 1) * count // ends[-1])]
         return [part for run in runs for part in self.part(run[0], run[-1] + 1)._halved(fits)]

@@ -21,7 +21,7 @@ from faithsum_fast.text.endings import paper_clean_up, whole_sentences
 from faithsum_fast.text.prompts import Message
 from faithsum_fast.text.sentences import Document, Range
 
-SEAM_TOKENS = 4  # that a text may gain where it meets another
+SEAM_TOKENS = 4  # two texts may take this many more tokens when joined than apart
 
 
 def _rule(settings: Settings, dola_layers: tuple[int, ...]) -> Rule:
@@ -95,7 +95,7 @@ class PromptedRecipes(Recipes):
     def _citing(
         self, request: Generate, prompt: Encoded, message: Message, document: Document, sources: Sequence[int | None]
     ) -> tuple[Generate, Callable[[Generation], Generation]]:
-        """The request with pooling for citations, and what gives its result a column for each source sentence.
+        """Adds pooling for citations to the request. Also returns a function that regroups its mass by source sentence.
 
         `sources` are the sentences that the message's points quote. Attention on a point counts for its sentence.
         """
@@ -119,7 +119,7 @@ class PromptedRecipes(Recipes):
     ) -> Recipe[tuple[Encoded, list[Range], Tensor]]:
         prompt = self._prompt(result, "positive", self._wording.base_message(document.text))
         reply, sentences = self._encoder.encode_reply(summary), self._sentence_tokens(prompt, document)
-        # One token more makes the summary's last token a query. Which one does not matter: it is never read.
+        # A dummy token at the end makes the summary's last token a query too. Its id is never read.
         (mass,) = yield [Score(prompt.ids, [*reply.ids, 0], Pooling(sentences, weights), by_head=by_head)]
         return reply, sentences, mass
 
@@ -135,7 +135,7 @@ class PromptedRecipes(Recipes):
         return method.positive.write(self._wording, document, points), negative
 
     def _draft(self, document: Document, result: Summary) -> Recipe[tuple[list[str], list[int]]]:
-        """The key sentences, and the tokens written to find them."""
+        """Writes a plain summary and scores the source sentences for it. Returns the key sentences and its tokens."""
         prompt = self._prompt(result, "draft", self._wording.base_message(document.text))
         request = replace(
             self._request(prompt), pin_prompt=True, reserve_tokens=self._second_pass_slots(prompt, document)
@@ -146,7 +146,7 @@ class PromptedRecipes(Recipes):
             result.scores = self._scorer(draft.mass, sentences)((0, len(draft.tokens)))
         else:
             (draft,) = yield [request]
-            # ContextCite scores the response as it tokenises from its text, end token included.
+            # The context-cite library tokenises the response again from its text, end token included, so we do too.
             text = self._encoder.decode(draft.tokens, keep_controls=True)
             response = self._encoder.reencode_reply(prompt, text).ids or draft.tokens
             result.scores = (yield from self._ablate(document, prompt, response))((0, len(response)))
@@ -172,6 +172,7 @@ class PromptedRecipes(Recipes):
         return partial(contextcite.sentence_scores, masks, log_odds)
 
     def _extract(self, document: Document, result: Summary) -> Recipe[tuple[list[str], list[int]]]:
+        """Asks the model to list the key sentences. Returns its quotes, and the tokens of its answer."""
         count, sentences = self.settings.key_sentences, document.sentences
         prompt = self._prompt(result, "draft", Message(self._wording.extraction(document.text, count)))
         room = max(1, min(generative.NEW_TOKENS, self.context - len(prompt.ids)))
@@ -186,7 +187,7 @@ class PromptedRecipes(Recipes):
         return quotes, listing.tokens
 
     def _kept(self, written: Generation) -> tuple[str, list[Range], bool]:
-        """The text, the ranges of it that make the summary, and whether an unfinished end is dropped."""
+        """The decoded text, the ranges of it that the summary keeps, and whether an unfinished end was dropped."""
         settings, text = self.settings, self._text(written.tokens)
         if settings.preset == "paper":
             return text, paper_clean_up(text, settings.style), False

@@ -20,7 +20,7 @@ _log = logging.getLogger("faithsum_fast")
 
 
 class FileText(str):
-    """A text file's content. The model reads it tidied, so that how it was saved makes no difference."""
+    """A text file's content. Its white space is tidied for the model, so line endings and wrapping do not matter."""
 
 
 class Unreadable(NamedTuple):

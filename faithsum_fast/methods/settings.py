@@ -17,7 +17,7 @@ DEFAULT_CHECKER = "facebook/bart-large-mnli"
 ATTENTION_LAYERS = ("all", "last")
 PRESETS = ("paper",)
 LONG = ("chunk", "truncate", "error")
-# Options that apply to one kind of model. The other kind takes each only at the value that it has anyway.
+# Options for one kind of model. The other kind refuses each, unless it has the value here, which has no effect.
 PROMPT_OPTIONS = {"method": "plain"} | dict.fromkeys(
     ("style", "instruction", "alpha", "alpha_floor", "dola_layers", "preset")
 )

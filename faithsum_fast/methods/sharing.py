@@ -34,6 +34,7 @@ def together(recipes: Sequence[Recipe[Result]]) -> Recipe[list[Result]]:
 
 
 def _answers(requests: Sequence[Request], known: dict[Hashable, Any]) -> Recipe[list[Any]]:
+    """Asks the engine only for requests whose results are not yet `known`, and for each of those once."""
     keys, new = list(map(_key, requests)), dict[Hashable, Request]()
     for key, request in zip(keys, requests, strict=True):
         if key not in known and (key not in new or getattr(request, "pin_prompt", False)):

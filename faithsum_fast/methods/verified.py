@@ -19,13 +19,13 @@ from faithsum_fast.text.prompts import Message
 from faithsum_fast.text.sentences import Document
 
 MOST_REPAIRS = 4  # sentences of one summary for which alternatives are tried
-SURE = 0.9  # support under which alternatives are tried; up to here the checker often passes a false sentence
+SURE = 0.9  # a sentence with less support is repaired, since below this the checker often passes a false one
 SPARE_TOKENS = 16  # by which an alternative may be longer than what it replaces
-REPEAT_SHARE = 0.7  # of a sentence's words in an earlier one, from which it only repeats it
+REPEAT_SHARE = 0.7  # a sentence is a repetition if this share of its words are in one earlier sentence
 
 
 class Way(NamedTuple):
-    """How to decode."""
+    """The prompts under which an alternative sentence is decoded."""
 
     positive: Message
     negative: Message | None = None
@@ -33,11 +33,15 @@ class Way(NamedTuple):
 
 
 class Branch(NamedTuple):
-    written: Generation  # up to the end of the sentence
+    """An alternative to one sentence."""
+
+    written: Generation  # the whole summary, up to the end of that sentence
     sentence: Sentence
 
 
 class VerifiedRecipes(PromptedRecipes):
+    """Writes a plain summary, then checks it sentence by sentence and rewrites those that lack support."""
+
     def summarize(self, document: Document, result: Summary, pin_prompt: bool = False) -> Recipe[None]:
         plain = Way(self._wording.base_message(document.text))
         prompt = self._prompt(result, "positive", plain.positive)
@@ -56,7 +60,7 @@ class VerifiedRecipes(PromptedRecipes):
         yield from self._end(document, result, written, known)
 
     def _stages(self, document: Document, evidence: Sequence[int]) -> Iterator[list[Way]]:
-        """Each stage is tried only if those before it found nothing sure."""
+        """The ways to try, in stages. A stage runs only if no earlier one reached a support of SURE."""
         wording, base = self._wording, self._wording.base_message(document.text)
         blind, best, in_order = wording.without_document(), evidence[:REPAIR_SENTENCES], sorted(evidence[:3])
         points, passage = ([document.sentence(index) for index in own] for own in (best, in_order))
@@ -73,7 +77,7 @@ class VerifiedRecipes(PromptedRecipes):
         best, doubt = None, known[sentences[-1].text]
         support, stages, fork = doubt.support, self._stages(document, doubt.evidence), sentences[-1].tokens[0]
         if support >= SUPPORTED:
-            # Written afresh, a sentence that already passes would often give way to one on a lesser point.
+            # Keep the first half of a sentence that passes. Rewritten whole, it often turns to a lesser point.
             stages, fork = islice(stages, 1), self._halfway(written.tokens, *sentences[-1].tokens)
         for ways in stages:
             branches = yield from self._branches(document, written, sentences, ways, fork)
@@ -96,7 +100,7 @@ class VerifiedRecipes(PromptedRecipes):
     def _branches(
         self, document: Document, written: Generation, sentences: Sequence[Sentence], ways: Sequence[Way], fork: int
     ) -> Recipe[list[Branch | None]]:
-        """Each way's version of the last sentence from token `fork` on, or None if it wrote none that could stand."""
+        """Each way's version of the last sentence from token `fork` on, or None where that is not usable."""
         start, end = sentences[-1].tokens
         limits = (start + end) // 2 - fork, start + 3 * (end - start) // 2 + SPARE_TOKENS - fork
         results = yield from self._continue(document, ways, _cut(written, fork), *limits, draft_hint=written.tokens)
@@ -119,7 +123,7 @@ class VerifiedRecipes(PromptedRecipes):
     def _go_on(
         self, document: Document, plain: Way, branch: Branch, old: Generation, later: Sequence[Sentence]
     ) -> Recipe[Generation]:
-        """The whole summary after a repair. What followed the old sentence may lean on it, so it is written again."""
+        """The whole summary after a repair. Later sentences may refer to the old one, so they are written again."""
         least = self.settings.min_new_tokens - len(branch.written.tokens)
         if not later and least <= 0:
             return branch.written._replace(finish_reason="stop")

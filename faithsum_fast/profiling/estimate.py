@@ -1,4 +1,4 @@
-"""One document's peak memory from a config alone, by the count that plans a run."""
+"""One document's peak memory from a config alone, by the same accounting that sizes a run's cache."""
 
 from bisect import bisect_right
 from functools import cached_property
@@ -15,19 +15,21 @@ from faithsum_fast.models.sizes import model_config_of, weight_bytes
 from faithsum_fast.profiling.plan import Plan
 from faithsum_fast.text.sentences import splitter
 
-PROMPT_TOKENS, KEY_SENTENCE_TOKENS = 48, 120  # that a prompt usually has besides the document
-READ_ROWS = 8  # of one document's step, with its guesses
+PROMPT_TOKENS, KEY_SENTENCE_TOKENS = 48, 120  # typical tokens of the instruction, and of the key sentences
+READ_ROWS = 8  # rows of logits in one document's decoding step, speculated tokens included
 TOKENIZER_BYTES = 1600  # for each entry of the vocabulary, in all the copies that a run holds
 
 
 class Estimator:
+    """Estimates memory for one plan. It holds the model's sizes, and never its weights."""
+
     def __init__(self, plan: Plan) -> None:
         self._plan, config = plan, plan.config()
         weights, self._loading = weight_bytes(config, plan.torch_dtype, plan.on_gpu)
         shape, itemsize = model_config_of(config), plan.torch_dtype.itemsize
         self._footprint = Footprint(shape, itemsize, weights, plan.on_gpu, by_flash=plan.on_gpu and itemsize == 2)
         self.most_tokens = shape.context - PROMPT_TOKENS - KEY_SENTENCE_TOKENS - plan.new_tokens
-        splitter()  # now this process has imported what a run does
+        splitter()  # imports what a run would, so that the resident size below counts it
         tokenizer = 0 if plan.random_weights else TOKENIZER_BYTES * shape.vocabulary
         self._runtime = {} if plan.on_gpu else {RUNTIME: resident_bytes() + FIRST_USE_BYTES + tokenizer}
 

@@ -28,6 +28,8 @@ def wait_for_device() -> None:
 
 
 class Meter:
+    """Owns the seconds and the peak bytes of each named phase."""
+
     def __init__(self, on_gpu: bool) -> None:
         self._on_gpu = on_gpu
         self.phases: dict[str, dict[str, float]] = {}
@@ -38,7 +40,7 @@ class Meter:
         return torch.cuda.memory_allocated() if self._on_gpu else resident_bytes()
 
     def enter(self, phase: str | None) -> None:
-        """Ends the phase before. One that comes again adds to its time."""
+        """Ends the current phase and starts this one. A phase that is entered again adds to its earlier time."""
         if phase == self._phase:
             return
         if self._on_gpu:

@@ -15,6 +15,8 @@ OURS, REFERENCE = "faithsum", "transformers"
 
 @dataclass(frozen=True)
 class Plan:
+    """The model and settings of a profile. It goes to each measuring process as JSON."""
+
     model: str
     random_weights: bool
     dtype: str

@@ -1,4 +1,4 @@
-"""Measures one side on one document. It is a process of its own, which reads its task and prints its result as JSON."""
+"""Measures us or the reference on one document, in a process of its own that reads and prints JSON."""
 
 import json
 import sys
@@ -54,7 +54,7 @@ def _ours(plan: Plan, method: str, length: int, meter: Meter) -> Sizes:
     options |= {"long": "error", "max_new_tokens": plan.new_tokens, "min_new_tokens": plan.new_tokens}
     options |= {"memory": Budget(plan.cap, whole_process=True), "speculate": not plan.random_weights}
     with tempfile.TemporaryDirectory() as folder:
-        if plan.random_weights:  # they have nothing to calibrate, and any heads cost the same
+        if plan.random_weights:  # random weights cannot be calibrated, and any heads cost the same
             options["heads"] = path = Path(folder) / "heads.json"
             last = range(loaded.model.config.layers)[-HEADS:]
             Calibration("", loaded.info.fingerprint, [[layer, 0] for layer in last], 0).write(path)

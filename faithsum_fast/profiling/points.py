@@ -41,7 +41,7 @@ def measured(
     reference: bool,
     snapshots: Path | None,
 ) -> Iterator[Point]:
-    """`lengths` rise. After a side has run out of memory, its longer documents are not tried."""
+    """`lengths` must be ascending: after a side has run out of memory, its longer documents are not tried."""
     for side, method in product((OURS, REFERENCE)[: 1 + reference], methods):
         ran_out = False
         for length in lengths:
@@ -63,7 +63,7 @@ def _named(kind: str, side: str, method: str, length: int) -> Point:
 
 
 def _in_own_process(plan: Plan, **task: Any) -> Point:
-    """On the CPU the cap is on the resident set, which no resource limit binds, so the process is watched."""
+    """On the CPU the cap is on resident memory, which no rlimit enforces, so we poll the process and kill it."""
     with TemporaryFile() as given, TemporaryFile() as out, TemporaryFile() as errors:
         given.write(json.dumps({"plan": asdict(plan), **task}).encode())
         given.seek(0)

@@ -11,7 +11,7 @@ from faithsum_fast.cli import main
 from faithsum_fast.corpus.resuming import WHEN_ABSENT
 from faithsum_fast.evaluation.comparison import bootstrap
 from faithsum_fast.methods.settings import Settings
-from tests.support import DOCUMENTS
+from tests.support import DOCUMENTS, tiny_bart
 
 ROWS = [{"body": text, "summary": text[:60]} for text in (DOCUMENTS[0], DOCUMENTS[2], DOCUMENTS[3])]
 FIRST_RELEASE = """method attribution heads attention_layers style instruction key_sentences alpha alpha_floor
@@ -78,7 +78,16 @@ def test_a_file_resumes_with_its_own_settings(first, upgrade, tmp_path, command)
     assert rows_in(tmp_path / "new.jsonl")[0]["settings"]["key_sentences"] == 1
 
 
-def test_a_flag_that_differs_is_refused_even_at_its_default(first, defaults, tmp_path):
+def test_stored_settings_win_over_a_checkpoints_own(first, bart_tokenizer, tmp_path):
+    for part in (tiny_bart(), bart_tokenizer):
+        part.save_pretrained("bart")
+    faithsum(f"summarize in.jsonl -o out.jsonl {first} --model bart --num-beams 3 --max-new-tokens 5")
+    whole = cut(tmp_path / "out.jsonl")
+    faithsum("summarize in.jsonl -o out.jsonl --resume")
+    assert rows_in(tmp_path / "out.jsonl") == whole
+
+
+def test_a_flag_that_differs_is_refused_even_at_its_default(first, tmp_path):
     faithsum(f"summarize in.jsonl -o out.jsonl {first} --no-citations")
     whole = cut(tmp_path / "out.jsonl")
     other = {"format": 1, "model": "m", "fingerprint": "0", "heads": [[1, 1]], "statements": 1}

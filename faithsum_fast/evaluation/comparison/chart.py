@@ -14,7 +14,7 @@ from faithsum_fast.evaluation.comparison.table import COLUMNS_AT_ONCE, measures_
 from faithsum_fast.evaluation.comparison.variants import LEAD
 
 INK, CLEAR = "#757e89", "#2f81f7"
-LEAD_STRETCH = 2  # how many times as wide lead-3 may make a panel; it often lies far from every model's summary
+LEAD_STRETCH = 2  # lead-3 often lies far from the rest, so it may widen a panel by at most this factor
 STYLE: Any = {"svg.hashsalt": "chart", "text.parse_math": False, "text.color": INK}
 
 

@@ -20,7 +20,7 @@ def score(
     if metric == "rouge":
         measure["stem"] = evaluator.options.stem
     outcomes: dict[int, list[Values] | FaithsumError] = {}
-    # An article is a batch, so a resumed run pads and rounds as an unbroken one does.
+    # One article a batch, so that a resumed run has the same padding and rounding as an unbroken one.
     for index, examples in tqdm(articles.items(), desc=metric, unit=" articles", disable=None, leave=False):
         new = [example for example in dict.fromkeys(examples) if [measure, example] not in log]
         for example, outcome in zip(new, evaluator.attempt(new) if new else (), strict=True):

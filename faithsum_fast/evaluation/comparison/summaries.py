@@ -25,7 +25,7 @@ LEAD_SENTENCES = 3
 
 @dataclass
 class Writer:
-    """The model is loaded only if there is work for it, and goes when the writer does."""
+    """Owns the summariser, which is loaded only if there is work for it and is freed with the writer."""
 
     folder: Folder
     rows: Sequence[Any]

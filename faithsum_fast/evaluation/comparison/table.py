@@ -15,7 +15,7 @@ WARNINGS_SHOWN = 5
 
 
 def measures_of(report: dict[str, Any]) -> list[str]:
-    """With a preset, the paper's come first."""
+    """The table's columns. With a preset, the paper's measures come first."""
     names = list(report["variants"][0]["values"])
     first = [name for name in PAPER_COLUMNS if name in names and report["settings"]["preset"]]
     return list(dict.fromkeys(first + names))

@@ -8,12 +8,12 @@ from faithsum_fast.methods.settings import Settings
 from faithsum_fast.methods.table import METHODS
 from faithsum_fast.results.columns import take_columns
 
-# The defaults of these depend on the method or on the model.
+# The defaults of these depend on the method or on the model, so the folder stores None unless they are given.
 RECORDED_AS_GIVEN = ("repetition_penalty", "max_new_tokens", "min_new_tokens")
 
 
 class Variant(NamedTuple):
-    """None stands for an option that the method does not use."""
+    """One row of a comparison. None stands for an option that the method does not use."""
 
     method: str
     attribution: str | None = None
@@ -21,7 +21,7 @@ class Variant(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Fit for a file, and the same whatever else is compared."""
+        """Its file's name, which does not depend on what else is compared."""
         return "_".join(str(part) for part in self if part is not None)
 
     @property
@@ -30,7 +30,7 @@ class Variant(NamedTuple):
         return ", ".join(filter(None, parts))
 
     def keywords(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """For `summarize`."""
+        """The shared options with its own, as keywords of `summarize`."""
         return {name: value for name, value in {**options, **self._asdict()}.items() if value is not None}
 
 
