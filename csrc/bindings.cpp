@@ -1,13 +1,12 @@
-// Python's view of the kernels. Tensors arrive as addresses, so the build needs no torch.
+// Python's view of the kernels. named_call.h says how their arguments are passed.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <type_traits>
-
 #include "copy_mixture.h"
 #include "cpu/kernels.h"
 #include "fragments.h"
+#include "named_call.h"
 #ifdef FAITHSUM_WITH_CUDA
 #include "cuda/build_info.h"
 #endif
@@ -21,51 +20,88 @@ void define_bindings(nb::module_& module);
 
 namespace {
 
-// An integer from Python that converts to whichever pointer an argument struct holds.
-struct Address {
-  uintptr_t value;
-  template <class T> operator T*() const { return reinterpret_cast<T*>(value); }
-};
-using P = uintptr_t;
-using N = int64_t;
-
-Address field(P address) { return {address}; }
-template <class T> T field(T value) { return value; }
-
-// Defines kernels.name(dtype, threads, *fields), where the fields are those of Args in order.
-template <class... Fields, class Args>
-void define(nb::class_<Kernels>& kernels, const char* name, void (*Kernels::*kernel)(Launch, const Args&)) {
-  kernels.def(
-      name,
-      [kernel](const Kernels& self, int dtype, int threads, Fields... fields) {
-        (self.*kernel)({DType(dtype), threads}, Args{field(fields)...});
-      },
-      nb::call_guard<nb::gil_scoped_release>());
+template <class Args, class... Fields>
+void define(nb::class_<Kernels>& kernels, const char* name, void (*Kernels::*kernel)(Launch, const Args&),
+            Fields... fields) {
+  auto bind = [kernel](const Kernels& self, int dtype, uintptr_t threads, const Args& args) {
+    return [run = self.*kernel, launch = Launch{DType(dtype), int(threads)}, args] { run(launch, args); };
+  };
+  faithsum::define_call<const Kernels&>(kernels, name, bind, fields...);
 }
 
-// Defines name(dtype, where, *fields of copy::Args); `where` is a count of threads or a CUDA stream.
-template <class... Fields, class Where>
-void define_copy(nb::module_& module, const char* name, void (*run)(const faithsum::copy::Args&, faithsum::copy::DType, Where)) {
-  module.def(
-      name, [run](int dtype, Where where, Fields... fields) { run({field(fields)...}, faithsum::copy::DType(dtype), where); },
-      nb::call_guard<nb::gil_scoped_release>());
+void define_kernels(nb::class_<Kernels>& kernels) {
+  {
+    using Args = PackArgs;
+    define(kernels, "pack", &Kernels::pack, FIELD(weight), FIELD(packed), FIELD(outputs), FIELD(inputs));
+  }
+  {
+    using Args = LinearArgs;
+    define(kernels, "linear", &Kernels::linear, FIELD(x), FIELD(packed), FIELD(bias), FIELD(out), FIELD(rows),
+        FIELD(outputs), FIELD(inputs), FIELD(float_out));
+  }
+  {
+    using Args = NormArgs;
+    define(kernels, "add_norm", &Kernels::add_norm, FIELD(residual), FIELD(update), FIELD(weight), FIELD(out),
+        FIELD(rows), FIELD(width), FIELD(eps));
+  }
+  {
+    using Args = LayerNormArgs;
+    define(kernels, "add_layer_norm", &Kernels::add_layer_norm, FIELD(residual), FIELD(update), FIELD(weight),
+        FIELD(bias), FIELD(out), FIELD(rows), FIELD(width), FIELD(eps));
+  }
+  {
+    using Args = RotaryArgs;
+    define(kernels, "rotate_and_store", &Kernels::rotate_and_store, FIELD(query), FIELD(key), FIELD(value),
+        FIELD(query_stride), FIELD(key_stride), FIELD(value_stride), FIELD(cos), FIELD(sin), FIELD(query_norm),
+        FIELD(key_norm), FIELD(slots), FIELD(out), FIELD(key_cache), FIELD(value_cache), FIELD(rows), FIELD(heads),
+        FIELD(kv_heads), FIELD(dim), FIELD(capacity), FIELD(eps));
+  }
+  {
+    using Args = GateArgs;
+    define(kernels, "gated_silu", &Kernels::gated_silu, FIELD(gate), FIELD(up), FIELD(out), FIELD(rows), FIELD(width),
+        FIELD(gate_stride), FIELD(up_stride));
+  }
+  {
+    using Args = AttentionArgs;
+    define(kernels, "attention", &Kernels::attention, FIELD(query), FIELD(keys), FIELD(values), FIELD(out),
+        FIELD(pieces), FIELD(spans), FIELD(entries), FIELD(row_table), FIELD(links), FIELD(sentences),
+        FIELD(head_weights), FIELD(mass), FIELD(key_weights), FIELD(piece_count), FIELD(entry_count), FIELD(rows),
+        FIELD(heads), FIELD(kv_heads), FIELD(dim), FIELD(capacity), FIELD(mass_width), FIELD(key_width), FIELD(window),
+        FIELD(scale), FIELD(softcap));
+  }
+  {
+    using Args = PickArgs;
+    define(kernels, "pick", &Kernels::pick, FIELD(logits), FIELD(pairs), FIELD(rules), FIELD(marks), FIELD(tokens),
+        FIELD(scores), FIELD(rows), FIELD(vocabulary));
+  }
+  {
+    using Args = DivergenceArgs;
+    define(kernels, "divergence", &Kernels::divergence, FIELD(logits), FIELD(pairs), FIELD(out), FIELD(rows),
+        FIELD(vocabulary), FIELD(from_mixture));
+  }
+}
+
+template <class Where>
+void define_copy(nb::module_& module, const char* name,
+                 void (*run)(const faithsum::copy::Args&, faithsum::copy::DType, Where)) {
+  using Args = faithsum::copy::Args;
+  auto bind = [run](int dtype, uintptr_t where, const Args& args) {
+    return [=] { run(args, faithsum::copy::DType(dtype), Where(where)); };
+  };
+  faithsum::define_call(module, name, bind, FIELD(logits), FIELD(attention), FIELD(gate), FIELD(indicator),
+      FIELD(weights), FIELD(ids), FIELD(order), FIELD(grad_out), FIELD(out), FIELD(grad_copy), FIELD(grad_gate),
+      FIELD(documents), FIELD(steps), FIELD(positions), FIELD(vocabulary), FIELD(probabilities));
 }
 
 }  // namespace
 
 NB_MODULE(_C, module) {
   nb::set_leak_warnings(false);  // torch keeps modules alive past shutdown, and these objects with them
+  nb::class_<faithsum::Call>(module, "Call")
+      .def("run", [](const faithsum::Call& call) { call.run(); }, nb::call_guard<nb::gil_scoped_release>());
   nb::class_<Kernels> kernels(module, "Kernels");
   kernels.def_ro("name", &Kernels::name).def_ro("panel_width", &Kernels::panel_width).def_ro("tile_rows", &Kernels::tile_rows);
-  define<P, P, N, N>(kernels, "pack", &Kernels::pack);
-  define<P, P, P, P, N, N, N, bool>(kernels, "linear", &Kernels::linear);
-  define<P, P, P, P, N, N, float>(kernels, "add_norm", &Kernels::add_norm);
-  define<P, P, P, P, P, N, N, float>(kernels, "add_layer_norm", &Kernels::add_layer_norm);
-  define<P, P, P, N, N, N, P, P, P, P, P, P, P, P, N, N, N, N, N, float>(kernels, "rotate_and_store", &Kernels::rotate_and_store);
-  define<P, P, P, N, N, N, N>(kernels, "gated_silu", &Kernels::gated_silu);
-  define<P, P, P, P, P, P, P, P, P, P, P, P, P, N, N, N, N, N, N, N, N, N, N, float, float>(kernels, "attention", &Kernels::attention);
-  define<P, P, P, P, P, P, N, N>(kernels, "pick", &Kernels::pick);
-  define<P, P, P, N, N, bool>(kernels, "divergence", &Kernels::divergence);
+  define_kernels(kernels);
 
   module.def("supported_kernels", [] {
     nb::list found;
@@ -76,9 +112,9 @@ NB_MODULE(_C, module) {
   module.attr("has_amx") = has_amx();
   module.def("fragment_lengths", faithsum::fragment_lengths);
   module.def("fragment_lengths_in_rest", faithsum::fragment_lengths_in_rest);
-  define_copy<P, P, P, P, P, P, P, P, P, P, P, N, N, N, N, bool>(module, "copy_on_cpu", faithsum::copy::run_on_cpu);
+  define_copy(module, "copy_on_cpu", faithsum::copy::run_on_cpu);
 #ifdef FAITHSUM_WITH_CUDA
-  define_copy<P, P, P, P, P, P, P, P, P, P, P, N, N, N, N, bool>(module, "copy_on_cuda", faithsum::copy::run_on_cuda);
+  define_copy(module, "copy_on_cuda", faithsum::copy::run_on_cuda);
   module.attr("cuda_build") = faithsum::cuda::build_info();
 #else
   module.attr("cuda_build") = nb::none();

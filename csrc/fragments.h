@@ -6,7 +6,7 @@
 
 namespace faithsum {
 
-// The lengths of the summary's fragments in the source. Words are numbers.
+// The lengths of the summary's fragments in the source. Each word is given as an integer id.
 inline std::vector<int64_t> fragment_lengths(const std::vector<int32_t>& summary, const std::vector<int32_t>& source) {
   std::vector<int64_t> lengths;
   for (size_t i = 0; i < summary.size();) {
@@ -23,7 +23,7 @@ inline std::vector<int64_t> fragment_lengths(const std::vector<int32_t>& summary
   return lengths;
 }
 
-// For each sentence, which ends at the given word, its fragment lengths in all the other sentences joined.
+// For each sentence, the lengths of its fragments in the rest of the text. `ends` says where each sentence ends.
 inline std::vector<std::vector<int64_t>> fragment_lengths_in_rest(const std::vector<int32_t>& words, const std::vector<size_t>& ends) {
   std::vector<std::vector<int64_t>> lengths;
   size_t start = 0;

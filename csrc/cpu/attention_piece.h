@@ -9,7 +9,7 @@ namespace faithsum::cpu::FAITHSUM_ISA {
 constexpr int kBlockKeys = 64;
 constexpr float kNoScore = -1e30f;  // a running maximum before any key; finite, so differences stay defined
 
-// What the pieces leave for the merge, each normalised within its piece.
+// Each piece's results, normalised over that piece's keys alone. attention.h merges them.
 struct Partials {
   float* out;   // [entries, heads, padded dim]
   float* lse;   // [entries, heads]
@@ -17,7 +17,7 @@ struct Partials {
   float* scores;  // [rows, heads, key_width], not normalised; only for key_weights
 };
 
-// Hands out aligned arrays. From a null base it only counts them.
+// Cuts aligned arrays from one allocation. With a null base it only adds up their sizes, to find how much to allocate.
 struct Arena {
   float* base;
   int64_t used = 0;
@@ -30,7 +30,7 @@ struct Arena {
 
 template <class T> class PieceAttention {
  public:
-  // Scratch for pieces of up to most_rows (query, head) pairs.
+  // Takes working memory for pieces of up to most_rows (query, head) pairs.
   PieceAttention(const AttentionArgs& args, const Partials& partials, int64_t most_rows, Arena& arena)
       : a(args), partials(partials), group(args.heads / args.kv_heads), words(DotWords<T>::count(args.dim)),
         dim(Words<T>::count(args.dim)) {
@@ -67,10 +67,10 @@ template <class T> class PieceAttention {
   }
 
  private:
-  // Many rows ("wide") go in panels with a row in each lane. A few rows read the cache directly, with
-  // head dimensions in the lanes.
+  // A row is one (query, head) pair, and there are two layouts. A piece with many rows is `wide`: its rows are grouped
+  // in panels, one row in each vector lane. A piece with few reads the cache in place, one dimension in each lane.
   static constexpr int kPanelVectors = 3, kPanelRows = kPanelVectors * kLanes, kTile = kLanes == 16 ? 8 : 4;
-  // Where bf16 is multiplied in pairs, a panel's weights are rounded to it and meet the values two keys at a time.
+  // With bf16 instructions, a panel's softmax weights are rounded to bf16 and multiply the values two keys at a time.
   static constexpr bool kPaired = DotWords<T>::kPerWord == 2;
   static constexpr int kFewRows = kLanes == 16 ? 6 : 3, kFewVectors = kLanes == 16 ? 4 : 2;
 
@@ -88,7 +88,8 @@ template <class T> class PieceAttention {
   const char *next_keys, *next_values;
   int64_t next_bytes;
 
-  // A row's state: the weighted values, the sentence masses, their total, and the maximum they are relative to.
+  // Offsets in a row's softmax state. It holds the weighted sum of values, the weight on each sentence, the total
+  // weight, and the highest score so far, which was subtracted before each exponential.
   int64_t mass_at() const { return dim; }
   int64_t total_at() const { return dim + kPieceSentences; }
   int64_t max_at() const { return total_at() + 1; }
@@ -154,7 +155,7 @@ template <class T> class PieceAttention {
     __builtin_memset(keys + block_keys * words, 0, (round_up(block_keys, kTile) - block_keys) * words * sizeof(float));
   }
 
-  // Called between pieces of arithmetic, so that the next block arrives while this one is used.
+  // Prefetches some of the next block of keys and values. Calls are spread through the arithmetic to hide the wait.
   FAITHSUM_INLINE void prefetch_lines(int64_t lines) {
     const int64_t bytes = lesser(next_bytes, lines * 64);
     for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(next_keys + i, 0, 2), __builtin_prefetch(next_values + i, 0, 2);
@@ -166,7 +167,7 @@ template <class T> class PieceAttention {
   }
 
   FAITHSUM_INLINE Vec masked(Vec score, Ints distance) const {
-    return (Bits)distance < uint32_t(a.window) ? score : splat(-kInfinity);  // a negative distance wraps round
+    return (Bits)distance < uint32_t(a.window) ? score : splat(-kInfinity);  // as unsigned, a later key is out of range too
   }
 
   // Calls add(s, start, end) with the part of the block, in keys, that lies in the piece's sentence s.
@@ -179,16 +180,16 @@ template <class T> class PieceAttention {
     }
   }
 
-  // Keeps a row's scores for the block, which lie `stride` apart.
+  // Saves a row's raw scores for this block, from which key_weights are computed. They lie `stride` apart in `scores`.
   FAITHSUM_INLINE void keep_scores(int64_t row, const float* scores, int64_t stride, int32_t count) const {
     const int64_t at = a.entries[piece.first_entry + row / group].row * a.heads + kv_head * group + row % group;
     float* const kept = partials.scores + at * a.key_width + block_position;
     for (int32_t k = 0; k < count; ++k) kept[k] = scores[k * stride];
   }
 
-  // Each loop prefetches its own part of the next block, a key or a value at a time.
+  // Attends a few rows to the block, reading the cache in place. Each load also prefetches its match in the next block.
   template <int Rows> __attribute__((noinline)) void attend_rows(int64_t row) {
-    constexpr int kKeys = 4, kRuns = kLanes / kKeys;  // keys summed in registers, and such runs to a vector of scores
+    constexpr int kKeys = 4, kRuns = kLanes / kKeys;  // a run is kKeys dot products; kRuns fill one vector
     const int64_t count = block_keys, width = dim, ahead = kBlockKeys * width;
     const float* const query = queries + row * words;
     for (int64_t first = 0; first < count; first += kLanes) {

@@ -64,20 +64,25 @@ struct GateArgs {
   int64_t rows, width, gate_stride, up_stride;
 };
 
-// The tables of faithsum_fast/ops/attention_plan.py.
+// The tables of faithsum_fast/ops/attention_plan.py. The Triton kernel names the same columns.
 constexpr int kPieceSentences = 32;
+// Keys in consecutive cache slots, at consecutive positions.
 struct Span {
   int32_t slot, length, position;
 };
+// One unit of work: some entries against some spans. Its sentences begin at `mass_column` of a row's mass.
 struct Piece {
   int32_t first_entry, entries, first_span, spans, first_sentence, sentences, mass_column;
 };
+// One query's part in one piece.
 struct Entry {
   int32_t row, position, piece;
 };
+// One query. Its run of the `links` table lists its entries. `head_set` is -1 if it pools no attention.
 struct Row {
   int32_t first_link, links, head_set;
 };
+// A range of positions.
 struct Sentence {
   int32_t start, end;
 };

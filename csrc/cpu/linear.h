@@ -1,5 +1,8 @@
 // x W^T + b on weights packed once into panels of kPanel output columns. Sums are fp32 whatever the
 // dtype, and each output is summed in input order, so a row's result does not depend on its batch.
+//
+// A tile is kTileRows rows of x times one panel, summed in registers. The inputs are taken kDepth words at a time
+// (words.h). To widen weights is to convert them to such words, which is done once for many tiles.
 #pragma once
 
 #include "words.h"
@@ -7,16 +10,17 @@
 namespace faithsum::cpu::FAITHSUM_ISA {
 
 constexpr int kPanel = 2 * kLanes;
-constexpr int kTileRows = kLanes == 16 ? 12 : 6;  // fills the vector registers
+constexpr int kTileRows = kLanes == 16 ? 12 : 6;  // as many rows of sums as the vector registers hold
 constexpr int kDepth = 160;                       // words per block: a widened weight block stays in L1
 constexpr int kBlockRows = 264;                   // rows that share one widening of the weights
 constexpr int kGroupPanels = 8;                   // panels that share a block of x while it is in L2
 
-// A panel is [words, kPanel] of these: a weight, or the bits of two that are multiplied as a pair.
+// The element type of a packed panel, [words, kPanel]: one weight, or two bf16 weights that are multiplied together.
 template <class T> using Packed = std::conditional_t<DotWords<T>::kPerWord == 1, T, float>;
 template <class T> FAITHSUM_INLINE int64_t input_words(int64_t inputs) { return ceil_div(inputs, DotWords<T>::kPerWord); }
 
-// Unpaired bf16 columns i and kLanes + i share a 32-bit word, so a shift and a mask widen them.
+// Where a column lies in its panel. With no bf16 instructions, columns i and kLanes + i are stored side by side, so
+// that one shift and one mask convert both to fp32.
 template <class T> constexpr int packed_column(int column) {
   return std::is_same_v<Packed<T>, BF16> ? column % kLanes * 2 + column / kLanes : column;
 }
@@ -53,8 +57,8 @@ template <class T> FAITHSUM_INLINE void write_output(const LinearArgs& a, int64_
   else store(static_cast<T*>(a.out) + at, sum, left);
 }
 
-// A few rows are bound by memory: read the weights once, from several panels at a time to keep more loads
-// in flight. x is [blocks, Rows, kDepth].
+// A product of few rows is bound by memory, so it reads the weights once, and from several panels at a time to keep
+// more loads in flight. x is [blocks, Rows, kDepth].
 template <class T, int Rows, int Panels> void stream_panels(const LinearArgs& a, const float* x, int64_t panel) {
   const int64_t words = input_words<T>(a.inputs), panel_size = words * kPanel;
   const Packed<T>* weight = static_cast<const Packed<T>*>(a.packed) + panel * panel_size;
@@ -142,7 +146,7 @@ constexpr int64_t kLinearScratch = (kDepth + kGroupPanels * kBlockRows) * kPanel
 template <class T>
 void multiply_block(const LinearArgs& a, const float* x, int64_t row, int64_t rows, int64_t panel, int64_t panels,
                     float* scratch) {
-  using Product = DotWords<std::conditional_t<DotWords<T>::kPerWord == 1, float, T>>;  // widened dtypes share code
+  using Product = DotWords<std::conditional_t<DotWords<T>::kPerWord == 1, float, T>>;  // all that become fp32 share one copy
   const int64_t words = input_words<T>(a.inputs);
   const Packed<T>* weights = static_cast<const Packed<T>*>(a.packed) + panel * words * kPanel;
   float* sums = scratch + kDepth * kPanel;
@@ -175,7 +179,7 @@ template <class T> void linear(const LinearArgs& a, int threads) {
   const int64_t words = input_words<T>(a.inputs), x_size = round_up(words, kDepth) * a.rows;
   const int64_t panels = ceil_div(a.outputs, kPanel);
   float* const x = workspace(x_size + threads * kLinearScratch);
-  // Whole tiles are dealt evenly, so every block of rows starts with a full one.
+  // Rows are split between blocks in whole tiles, since a block's first tile widens the weights and must be full.
   const int64_t tiles = ceil_div(a.rows, kTileRows), row_blocks = ceil_div(a.rows, kBlockRows);
   const int64_t groups = lesser(panels, round_up(ceil_div(panels, kGroupPanels), threads));
 #pragma omp parallel num_threads(threads)

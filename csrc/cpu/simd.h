@@ -105,7 +105,7 @@ FAITHSUM_INLINE void store(FP16* to, Vec x) {
 #endif
 }
 
-// The same with `left` elements remaining in the row: lanes past its end read as zero and are not written.
+// Loads and stores near the end of a row, where `left` elements remain. Lanes past them read as zero and are not written.
 template <class T> FAITHSUM_INLINE Vec load(const T* from, int64_t left) {
   if (__builtin_expect(left >= kLanes, 1)) return load(from);
   T padded[kLanes] = {};
@@ -122,7 +122,7 @@ FAITHSUM_INLINE Vec fill_past(Vec x, int64_t left, float filler) {
   return left >= kLanes ? x : lane_index() < int32_t(left) ? x : splat(filler);
 }
 
-// Lanes Start, Start + 2, ... of a followed by b.
+// Every second lane of a and then of b, beginning with lane Start.
 template <int Start, int... I> FAITHSUM_INLINE Vec alternate(Vec a, Vec b, std::integer_sequence<int, I...>) {
 #ifdef __clang__
   return __builtin_shufflevector(a, b, (2 * I + Start)...);

@@ -91,7 +91,8 @@ template <class T> void divergence(const DivergenceArgs& a, int threads) {
     for (int64_t run = 0; run < size; run += kRun) {
       Vec sum = {};
       for (int64_t i = run; i < lesser(run + kRun, size); i += kLanes) {
-        // Both forms are symmetric, so order each pair: high >= low, and m = e^high (1 + ratio) / 2.
+        // Both divergences are symmetric in p and q. With high = max(p, q) and ratio = min(p, q) / high, the mixture is
+        // m = high (1 + ratio) / 2, and no exponential can overflow.
         const Vec log_p = first_log(load(first + i, size - i)), log_q = second_log(load(second + i, size - i));
         const Vec gap = negative_magnitude(log_p - log_q), ratio = exp_nonpositive(gap);
         const Vec high = exp_nonpositive(greater(log_p, log_q)), log_m_over_high = log1p_unit(ratio) - 0.69314718f;

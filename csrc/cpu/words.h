@@ -1,11 +1,11 @@
-// The operands of a product, as 32-bit words.
+// Products work on 32-bit words: one fp32 value, or two bf16 values on a processor that multiplies such pairs.
 #pragma once
 
 #include "simd.h"
 
 namespace faithsum::cpu::FAITHSUM_ISA {
 
-// One fp32 value a word.
+// Converts any dtype to words of one fp32 value.
 template <class T> struct Words {
   static constexpr int kPerWord = 1;
   static FAITHSUM_INLINE Vec vector(const T* from) { return load(from); }
@@ -16,12 +16,12 @@ template <class T> struct Words {
   static FAITHSUM_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) { return sum + a * b; }
 };
 
-// Two values rounded to bf16, in one word a lane.
+// Rounds two vectors to bf16 and packs each lane's two values into one word.
 FAITHSUM_INLINE Vec paired(Vec low, Vec high) {
   return (Vec)(((Bits)low + 0x8000) >> 16 | (((Bits)high + 0x8000) & 0xffff0000));
 }
 
-// One fp32 value, or two bf16 values a word where one instruction multiplies such pairs.
+// The words that dot products use: those of Words, except for bf16 where the processor multiplies it in pairs.
 template <class T> struct DotWords : Words<T> {};
 
 #if defined(__AVX512BF16__) || defined(FAITHSUM_EMULATE_BF16)

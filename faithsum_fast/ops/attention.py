@@ -71,7 +71,7 @@ def attention_twin(
     mass: Tensor | None = None,
     key_weights: Tensor | None = None,
 ) -> Tensor:
-    """One reader at a time, with the whole attention matrix. It ignores the plan's pieces, and so tests them."""
+    """One reader at a time, with the whole attention matrix. It uses no pieces, so it checks how they were cut."""
     outputs = []
     for reader, rows, slots, positions, weights in _whole_weights(query, keys, plan, softmax):
         v = values[:, slots].float().repeat_interleave(plan.heads // plan.kv_heads, 0)
@@ -96,7 +96,7 @@ def decode_attention(
 ) -> Tensor:
     """Attention of query [rows, heads, dim] on the caches [kv_heads, capacity, dim]; returns [rows, heads, dim].
 
-    A family's shared prefix is read once. For a reader with a Pooling, Σ_h weight[layer, h]·(softmax weight on
+    A prefix that readers share is read once. For a reader with a Pooling, Σ_h weight[layer, h]·(softmax weight on
     sentence s) is added to mass[row, s]; mass is [rows, plan.mass_width] in fp32. The mean over heads of the softmax
     weight on each position is added to key_weights, [rows, plan.position_end or more] in fp32.
     """
@@ -120,10 +120,15 @@ def decode_attention(
         )
     else:
         kv_heads, capacity, dim = keys.shape
-        counts = (tables.pieces.shape[0], tables.entries.shape[0], plan.rows, plan.heads, kv_heads, dim, capacity)
-        tensors = (query, keys, values, out, *tables[:-1], head_weights, mass, key_weights)
-        settings = (plan.mass_width, key_width, softmax.window, softmax.scale, softmax.softcap)
-        run_native(backend, "attention", query.dtype, *tensors, *counts, *settings)
+        run_native(
+            backend, "attention", query.dtype,
+            query=query, keys=keys, values=values, out=out, head_weights=head_weights, mass=mass,
+            key_weights=key_weights,
+            pieces=tables.pieces, spans=tables.spans, entries=tables.entries, row_table=tables.rows, links=tables.links,
+            sentences=tables.sentences, piece_count=tables.pieces.shape[0], entry_count=tables.entries.shape[0],
+            rows=plan.rows, heads=plan.heads, kv_heads=kv_heads, dim=dim, capacity=capacity, mass_width=plan.mass_width,
+            key_width=key_width, window=softmax.window, scale=softmax.scale, softcap=softmax.softcap,
+        )  # fmt: skip
     return out
 
 
@@ -131,7 +136,7 @@ def prefill_attention(query: Tensor, keys: Tensor, values: Tensor, plan: Attenti
     """The same for long runs of queries and no pooling: FlashAttention where it can serve, else our own kernel."""
     by_flash = backend_for(query.device) == TRITON and flash.serves(query.device, query.dtype, query.shape[-1])
     by_flash = by_flash and plan.keys <= flash.MOST_KEYS  # else a long shared prefix is better read in place
-    # FlashAttention counts its window in keys, which is not positions once some are hidden.
+    # FlashAttention measures a sliding window in keys and we in positions. The two differ once some keys are masked.
     if by_flash and softmax.window != NO_WINDOW:
         by_flash = plan.gathered.causal and not plan.gathered.has_gaps
     if not by_flash or softmax.softcap:

@@ -57,10 +57,12 @@ def triton_kernels(name: str) -> ModuleType:
     return import_module(f"faithsum_kernels.{name}")
 
 
-def run_native(backend: str, kernel: str, dtype: torch.dtype, *fields: Tensor | float | None) -> None:
-    """Calls a C++ kernel with the fields of its argument struct in csrc/cpu/kernels.h."""
-    values = [field.data_ptr() if isinstance(field, Tensor) else 0 if field is None else field for field in fields]
-    perform(getattr(CPU_KERNELS[backend], kernel), DTYPE_CODES[dtype], torch.get_num_threads(), *values)
+def run_native(backend: str, kernel: str, dtype: torch.dtype, **fields: Tensor | float | None) -> None:
+    """Calls a C++ kernel. `fields` are all the members of its argument struct in csrc/cpu/kernels.h, by name.
+
+    The struct is filled once. A tape keeps it, so a replay converts no arguments.
+    """
+    perform(getattr(CPU_KERNELS[backend], kernel)(DTYPE_CODES[dtype], torch.get_num_threads(), **fields).run)
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:

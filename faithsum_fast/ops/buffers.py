@@ -21,13 +21,15 @@ LEAST_POOLED_BYTES = 2**18
 
 
 class BufferPool:
+    """Owns blocks of CPU memory and lends them as tensors. Smaller requests than `least_bytes` are left to torch."""
+
     def __init__(self, least_bytes: int = LEAST_POOLED_BYTES) -> None:
         self.least_bytes = least_bytes
         self._blocks: list[np.ndarray] = []
         self._idle: dict[int, list[np.ndarray]] = defaultdict(list)  # by size, a power of two
 
     def reclaim(self) -> None:
-        """Lends every block again, even those still in view: for work that never runs at the same time."""
+        """Marks every block free, even if a tensor still uses it. It suits recordings, which never run together."""
         self._idle = defaultdict(list)
         for block in self._blocks:
             self._idle[len(block)].append(block)
@@ -56,7 +58,7 @@ _current: ContextVar[BufferPool | None] = ContextVar("buffer pool", default=None
 
 
 def discard(tensor: Tensor) -> None:
-    """Gives a CPU tensor's pages back, and so spoils it. Deleting it would not, if it is part of a mapped file."""
+    """Frees a CPU tensor's pages, after which it must not be read. `del` does not free part of a mapped file."""
     start, end = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE, tensor.data_ptr() + tensor.nbytes
     if tensor.is_contiguous() and (size := end - end % mmap.PAGESIZE - start) > 0:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)

@@ -79,7 +79,7 @@ def copy_mixture(
         warnings.warn("faithsum_fast was built without CUDA, so PROM uses a slow one-hot form", stacklevel=2)
     if unbuilt or backend_for(logits.device) == TWIN:
 
-        def alone(at: slice) -> Tensor:  # each document's one-hot matrix takes 206 MB in BART
+        def alone(at: slice) -> Tensor:  # one document at a time, since its one-hot matrix takes 206 MB in BART
             own = Sources(sources.ids[at], sources.order[at], sources.vocabulary)
             copying = None if indicator is None else indicator[at], weights, probabilities
             return copy_mixture_twin(logits[at], attention[at], gate[at], own, *copying)
@@ -92,7 +92,15 @@ def _real(logits: Tensor) -> torch.dtype:
     return torch.float64 if logits.dtype == torch.float64 else torch.float32
 
 
-def _launch(inputs: tuple[Any, ...], probabilities: bool, grad_out: Tensor | None, *outputs: Tensor | None) -> None:
+def _launch(
+    inputs: tuple[Any, ...],
+    probabilities: bool,
+    grad_out: Tensor | None,
+    out: Tensor,
+    grad_copy: Tensor | None = None,
+    grad_gate: Tensor | None = None,
+) -> None:
+    """Runs the forward pass, or with `grad_out` the backward pass, where `out` gets the gradient of the logits."""
     inputs = tuple(None if tensor is None else tensor.contiguous() for tensor in inputs)
     logits, attention, gate, indicator, weights, ids, order = inputs
     (documents, steps, vocabulary), positions, real, device = logits.shape, ids.shape[-1], _real(logits), logits.device
@@ -109,13 +117,16 @@ def _launch(inputs: tuple[Any, ...], probabilities: bool, grad_out: Tensor | Non
         require("grad_out", grad_out := grad_out.contiguous(), logits.shape, real, device)
     if not logits.numel():
         return
-    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*inputs, grad_out, *outputs)]
-    fields = (*addresses, documents, steps, positions, vocabulary, probabilities)
+    fields = dict(  # noqa: C408
+        logits=logits, attention=attention, gate=gate, indicator=indicator, weights=weights, ids=ids, order=order,
+        grad_out=grad_out, out=out, grad_copy=grad_copy, grad_gate=grad_gate,
+        documents=documents, steps=steps, positions=positions, vocabulary=vocabulary, probabilities=probabilities,
+    )  # fmt: skip
     if logits.is_cuda:
         with torch.cuda.device(device):
-            native.copy_on_cuda(_CODES[logits.dtype], torch.cuda.current_stream(device).cuda_stream, *fields)
+            native.copy_on_cuda(_CODES[logits.dtype], torch.cuda.current_stream(device).cuda_stream, **fields).run()
     else:
-        native.copy_on_cpu(_CODES[logits.dtype], torch.get_num_threads(), *fields)
+        native.copy_on_cpu(_CODES[logits.dtype], torch.get_num_threads(), **fields).run()
 
 
 def _forward_output(logits: Tensor, *_: Any) -> Tensor:
@@ -124,7 +135,7 @@ def _forward_output(logits: Tensor, *_: Any) -> Tensor:
 
 def _forward(*args: Any) -> Tensor:
     out = _forward_output(*args)
-    _launch(args[:-1], args[-1], None, out, None, None)
+    _launch(args[:-1], args[-1], None, out)
     return out
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from faithsum_fast.ops.attention_plan import Gathered
 
-MOST_KEYS = 2**18  # that one call may copy; the memory budget counts them
+MOST_KEYS = 2**18  # the most keys that one call may copy out of the cache; the memory budget allows for them
 
 
 @cache

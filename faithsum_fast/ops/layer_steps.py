@@ -1,6 +1,6 @@
 """The element-wise steps of a layer: norms with residual, rotary with cache write, gated activation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -36,7 +36,7 @@ def add_norm_twin(residual: Tensor, update: Tensor | None, weight: Tensor, eps: 
 
 def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
     """Adds update [rows, width] into the fp32 residual in place, and returns its RMS norm in the weight's dtype."""
-    return _run_norm("add_norm", add_norm_twin, residual, update, (weight,), eps)
+    return _run_norm("add_norm", add_norm_twin, residual, update, {"weight": weight}, eps)
 
 
 def add_layer_norm_twin(residual: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -48,7 +48,7 @@ def add_layer_norm_twin(residual: Tensor, update: Tensor | None, weight: Tensor,
 
 def add_layer_norm(residual: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     """Sets the fp32 residual [rows, width] to LayerNorm(residual + update), and returns it in the weight's dtype."""
-    return _run_norm("add_layer_norm", add_layer_norm_twin, residual, update, (weight, bias), eps)
+    return _run_norm("add_layer_norm", add_layer_norm_twin, residual, update, {"weight": weight, "bias": bias}, eps)
 
 
 def _run_norm(
@@ -56,23 +56,34 @@ def _run_norm(
     twin: Callable[..., Tensor],
     residual: Tensor,
     update: Tensor | None,
-    vectors: Sequence[Tensor],
+    vectors: dict[str, Tensor],
     eps: float,
 ) -> Tensor:
-    (rows, width), dtype, device = residual.shape, float_dtype("weight", vectors[0]), residual.device
+    (rows, width), dtype, device = residual.shape, float_dtype("weight", vectors["weight"]), residual.device
     require("residual", residual, (rows, width), torch.float32, device)
-    for vector in vectors:
-        require("weight", vector, (width,), dtype, device)
+    for name, vector in vectors.items():
+        require(name, vector, (width,), dtype, device)
     if update is not None:
         require("update", update, (rows, width), dtype, device)
     backend = backend_for(device)
     if backend == TWIN:
-        return twin(residual, update, *vectors, eps)
-    out = output_like(vectors[0], (rows, width))
+        return twin(residual, update, **vectors, eps=eps)
+    out = output_like(vectors["weight"], (rows, width))
     if backend == TRITON:
-        getattr(triton_kernels("layer_steps"), kernel)(residual, update, *vectors, out, eps)
+        getattr(triton_kernels("layer_steps"), kernel)(residual, update, *vectors.values(), out, eps)
     else:
-        run_native(backend, kernel, dtype, residual, update, *vectors, out, rows, width, eps)
+        run_native(
+            backend,
+            kernel,
+            dtype,
+            residual=residual,
+            update=update,
+            out=out,
+            rows=rows,
+            width=width,
+            eps=eps,
+            **vectors,
+        )
     return out
 
 
@@ -159,12 +170,17 @@ def rotate_and_store(
         return rotate_and_store_twin(query, key, value, cos, sin, slots, key_cache, value_cache, norms)
     out = output_like(query, (rows, heads, dim))
     query_norm, key_norm, eps = norms or (None, None, 0.0)
-    tensors = (cos, sin, query_norm, key_norm, slots.tensor, out, key_cache, value_cache)
     if backend == TRITON:
+        tensors = (cos, sin, query_norm, key_norm, slots.tensor, out, key_cache, value_cache)
         triton_kernels("layer_steps").rotate_and_store(query, key, value, *tensors, eps)
     else:
-        strides, sizes = (query.stride(0), key.stride(0), value.stride(0)), (rows, heads, kv_heads, dim, capacity)
-        run_native(backend, "rotate_and_store", dtype, query, key, value, *strides, *tensors, *sizes, eps)
+        run_native(
+            backend, "rotate_and_store", dtype,
+            query=query, key=key, value=value, cos=cos, sin=sin, query_norm=query_norm, key_norm=key_norm,
+            slots=slots.tensor, out=out, key_cache=key_cache, value_cache=value_cache,
+            query_stride=query.stride(0), key_stride=key.stride(0), value_stride=value.stride(0),
+            rows=rows, heads=heads, kv_heads=kv_heads, dim=dim, capacity=capacity, eps=eps,
+        )  # fmt: skip
     return out
 
 
@@ -184,5 +200,8 @@ def gated_silu(gate: Tensor, up: Tensor) -> Tensor:
     if backend == TRITON:
         triton_kernels("layer_steps").gated_silu(gate, up, out)
     else:
-        run_native(backend, "gated_silu", dtype, gate, up, out, rows, width, gate.stride(0), up.stride(0))
+        run_native(
+            backend, "gated_silu", dtype,
+            gate=gate, up=up, out=out, rows=rows, width=width, gate_stride=gate.stride(0), up_stride=up.stride(0),
+        )  # fmt: skip
     return out

@@ -59,7 +59,9 @@ class Linear:
         else:
             panel = CPU_KERNELS[self.route].panel_width
             packed = weight.new_empty(-(-outputs // panel), self.inputs + self.inputs % 2, panel)
-            run_native(self.route, "pack", self.dtype, weight, packed, outputs, self.inputs)
+            run_native(
+                self.route, "pack", self.dtype, weight=weight, packed=packed, outputs=outputs, inputs=self.inputs
+            )
             self._multiply = partial(
                 _native_product,
                 route=self.route,
@@ -97,5 +99,8 @@ def _native_product(
     (rows, inputs), outputs = x.shape, sum(widths)
     out = output_like(x, (rows, outputs), torch.float32 if float_out else x.dtype)
     if rows:
-        run_native(route, "linear", x.dtype, x, packed, bias, out, rows, outputs, inputs, float_out)
+        run_native(
+            route, "linear", x.dtype,
+            x=x, packed=packed, bias=bias, out=out, rows=rows, outputs=outputs, inputs=inputs, float_out=float_out,
+        )  # fmt: skip
     return _split(out, widths)

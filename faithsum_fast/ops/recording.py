@@ -37,6 +37,8 @@ def perform(function: Callable[..., Any], *args: Any) -> None:
 
 
 class TapeRecorder:
+    """Records passes on the CPU as lists of calls. It owns the buffers that those calls write to."""
+
     def __init__(self) -> None:
         self._buffers = BufferPool(least_bytes=1)
 
@@ -67,7 +69,7 @@ def _capture_stream(device: torch.device) -> Any:
 
 @contextmanager
 def _ready_to_capture(device: torch.device) -> Iterator[None]:
-    """Does beforehand what a capture forbids. torch.cuda.graph would also wait for the device every time."""
+    """Sets up what cannot be set up during a capture. Unlike torch.cuda.graph, it does not wait for the device."""
     with _capturing, torch.cuda.device(device):
         torch.cuda.current_blas_handle()  # each thread makes its own
         if torch.cuda.mem_get_info(device)[0] < CAPTURE_BYTES:
@@ -83,6 +85,8 @@ def _ready_to_capture(device: torch.device) -> Iterator[None]:
 
 
 class GraphRecorder:
+    """Records passes on a GPU as CUDA graphs. It owns the memory pool that they share."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         with _capturing:
@@ -109,5 +113,5 @@ class GraphRecorder:
 
 
 def rerun(forward: Forward) -> tuple[Tensor, Forward]:
-    """For Triton's interpreter, which cannot record. As in a graph, the host's values stay those of the first pass."""
+    """Stands in for a recorder in Triton's interpreter, which cannot record: to repeat a pass is to call it again."""
     return forward(), forward

@@ -86,7 +86,11 @@ def contrast_and_pick(
     if backend == TRITON:
         triton_kernels("vocabulary").contrast_and_pick(logits, table, rules, marks, tokens, scores)
     else:
-        run_native(backend, "pick", logits.dtype, logits, table, rules, marks, tokens, scores, rows, vocabulary)
+        run_native(
+            backend, "pick", logits.dtype,
+            logits=logits, pairs=table, rules=rules, marks=marks, tokens=tokens, scores=scores, rows=rows,
+            vocabulary=vocabulary,
+        )  # fmt: skip
     return tokens, scores
 
 
@@ -114,7 +118,10 @@ def divergence(logits: Tensor, pairs: Pairs, from_mixture: bool = False) -> Tens
     if backend == TRITON:
         triton_kernels("vocabulary").divergence(logits, table, out, from_mixture)
     else:
-        run_native(backend, "divergence", logits.dtype, logits, table, out, len(table), logits.shape[1], from_mixture)
+        run_native(
+            backend, "divergence", logits.dtype,
+            logits=logits, pairs=table, out=out, rows=len(table), vocabulary=logits.shape[1], from_mixture=from_mixture,
+        )  # fmt: skip
     return out
 
 

@@ -1,8 +1,9 @@
 """Attention over a plan of pieces, with the attention mass on each sentence.
 
-`_attend` runs one piece for one key head by an online softmax. Its rows are (query, head) pairs, so the heads of
-a group and the streams of a family share each load of keys. Sentence membership acts as 32 more columns of the
-values. `_merge` then joins each query's pieces by log-sum-exp. csrc/cpu/kernels.h names the tables' columns.
+A piece is a few queries against a few spans of keys. `_attend` runs one piece for one key head by an online softmax.
+Its rows are (query, head) pairs, so a group's heads, and sequences with a common prefix, share each load of keys. The
+mass on each sentence is one more product: of the softmax weights and a 0/1 matrix of which key is in which sentence.
+`_merge` then joins each query's pieces by log-sum-exp.
 """
 
 import torch
@@ -12,9 +13,17 @@ from torch import Tensor
 
 from faithsum_kernels import launch
 
-SENTENCES = tl.constexpr(32)  # in a piece, at most
-KEY_RUN = tl.constexpr(128)
+SENTENCES = tl.constexpr(32)  # the most that one piece pools attention on
+KEY_RUN = tl.constexpr(128)  # key weights that one program of `_merge` writes
 NO_SCORE = tl.constexpr(-1e30)  # a running maximum before any key; finite, so differences stay defined
+
+# The columns of the plan's int32 tables, and last each table's width. They follow the structs in csrc/cpu/kernels.h.
+PIECE_FIRST_ENTRY, PIECE_ENTRIES, PIECE_FIRST_SPAN, PIECE_SPANS = map(tl.constexpr, range(4))
+PIECE_FIRST_SENTENCE, PIECE_SENTENCES, PIECE_MASS_COLUMN, PIECE_WIDTH = map(tl.constexpr, range(4, 8))
+SPAN_SLOT, SPAN_LENGTH, SPAN_POSITION, SPAN_WIDTH = map(tl.constexpr, range(4))
+ENTRY_ROW, ENTRY_POSITION, ENTRY_PIECE, ENTRY_WIDTH = map(tl.constexpr, range(4))
+ROW_FIRST_LINK, ROW_LINKS, ROW_HEAD_SET, ROW_WIDTH = map(tl.constexpr, range(4))
+SENTENCE_START, SENTENCE_END, SENTENCE_WIDTH = map(tl.constexpr, range(3))
 
 
 @triton.jit
@@ -32,17 +41,17 @@ def _attend(
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, CAPPED: tl.constexpr, IN_FP32: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
-    piece = pieces + 7 * (tl.program_id(0) // (HEADS // GROUP))
+    piece = pieces + tl.program_id(0) // (HEADS // GROUP) * PIECE_WIDTH
     kv_head = tl.program_id(0) % (HEADS // GROUP)
-    if tl.load(piece + 1) == 0:  # padding
+    if tl.load(piece + PIECE_ENTRIES) == 0:  # padding
         return
     rows = tl.arange(0, BLOCK_ROWS)
-    real = rows < tl.load(piece + 1) * GROUP
-    entry = tl.load(piece) + tl.where(real, rows // GROUP, 0)  # padding repeats the first query
+    real = rows < tl.load(piece + PIECE_ENTRIES) * GROUP
+    entry = tl.load(piece + PIECE_FIRST_ENTRY) + tl.where(real, rows // GROUP, 0)  # padding repeats the first query
     head = kv_head * GROUP + rows % GROUP
-    position = tl.load(entries + 3 * entry + 1)
+    position = tl.load(entries + entry * ENTRY_WIDTH + ENTRY_POSITION)
     dims = tl.arange(0, BLOCK_DIM)[None, :]
-    query_head = tl.load(entries + 3 * entry).to(tl.int64) * HEADS + head
+    query_head = tl.load(entries + entry * ENTRY_WIDTH + ENTRY_ROW).to(tl.int64) * HEADS + head
     q = tl.load(query + query_head[:, None] * DIM + dims, dims < DIM, 0.0)
 
     most = tl.full([BLOCK_ROWS], NO_SCORE, tl.float32)
@@ -50,17 +59,17 @@ def _attend(
     out = tl.zeros([BLOCK_ROWS, BLOCK_DIM], tl.float32)
     if partial_mass is not None:
         columns = tl.arange(0, SENTENCES)[None, :]
-        sentence = sentences + 2 * (tl.load(piece + 4) + columns)
-        sentence_start = tl.load(sentence, columns < tl.load(piece + 5), 0)
-        sentence_end = tl.load(sentence + 1, columns < tl.load(piece + 5), 0)
+        sentence = sentences + (tl.load(piece + PIECE_FIRST_SENTENCE) + columns) * SENTENCE_WIDTH
+        sentence_start = tl.load(sentence + SENTENCE_START, columns < tl.load(piece + PIECE_SENTENCES), 0)
+        sentence_end = tl.load(sentence + SENTENCE_END, columns < tl.load(piece + PIECE_SENTENCES), 0)
         mass = tl.zeros([BLOCK_ROWS, SENTENCES], tl.float32)
 
     first_visible = tl.min(position) - window + 1
-    first_span = tl.load(piece + 2)
-    for span in range(first_span, first_span + tl.load(piece + 3)):
-        span_at = (kv_head.to(tl.int64) * capacity + tl.load(spans + 3 * span)) * DIM
-        length = tl.load(spans + 3 * span + 1)
-        span_position = tl.load(spans + 3 * span + 2)
+    first_span = tl.load(piece + PIECE_FIRST_SPAN)
+    for span in range(first_span, first_span + tl.load(piece + PIECE_SPANS)):
+        span_at = (kv_head.to(tl.int64) * capacity + tl.load(spans + span * SPAN_WIDTH + SPAN_SLOT)) * DIM
+        length = tl.load(spans + span * SPAN_WIDTH + SPAN_LENGTH)
+        span_position = tl.load(spans + span * SPAN_WIDTH + SPAN_POSITION)
         for start in range(tl.maximum(0, first_visible - span_position), length, BLOCK_KEYS):
             index = start + tl.arange(0, BLOCK_KEYS)
             block_at = span_at + tl.cast(start, tl.int64) * DIM
@@ -110,8 +119,8 @@ def _merge(
     Any programs after those each add to a run of the row's key weights.
     """
     row = tl.program_id(0).to(tl.int64)
-    first_link = tl.load(row_table + 3 * row)
-    end_link = first_link + tl.load(row_table + 3 * row + 1)
+    first_link = tl.load(row_table + row * ROW_WIDTH + ROW_FIRST_LINK)
+    end_link = first_link + tl.load(row_table + row * ROW_WIDTH + ROW_LINKS)
     heads = tl.arange(0, BLOCK_HEADS)
     real = heads < HEADS
     most = tl.full([BLOCK_HEADS], NO_SCORE, tl.float32)
@@ -141,16 +150,16 @@ def _merge(
             merged += share[:, None] * tl.load(partial_out + result[:, None] * DIM + dims, inside, 0.0)
         tl.store(out + (row * HEADS + heads[:, None]) * DIM + dims, merged, inside)
     elif partial_mass is not None:
-        head_set = tl.load(row_table + 3 * row + 2)
+        head_set = tl.load(row_table + row * ROW_WIDTH + ROW_HEAD_SET)
         weight_at = head_set * HEADS + heads  # negative for a row that pools nothing
         weight = tl.load(head_weights + weight_at, real & (weight_at >= 0), 0.0)
         columns = (tl.program_id(1) - 1) * SENTENCES + tl.arange(0, SENTENCES)
         pooled = tl.zeros([BLOCK_HEADS, SENTENCES], tl.float32)
         for link in range(first_link, end_link):
             entry = tl.load(links + link).to(tl.int64)
-            piece = pieces + 7 * tl.load(entries + 3 * entry + 2)
-            local = columns[None, :] - tl.load(piece + 6)
-            held = real[:, None] & (local >= 0) & (local < tl.load(piece + 5))
+            piece = pieces + tl.load(entries + entry * ENTRY_WIDTH + ENTRY_PIECE) * PIECE_WIDTH
+            local = columns[None, :] - tl.load(piece + PIECE_MASS_COLUMN)
+            held = real[:, None] & (local >= 0) & (local < tl.load(piece + PIECE_SENTENCES))
             result = entry * HEADS + heads
             share = weight * tl.exp(tl.load(partial_lse + result, real, 0.0) - most) / total
             pooled += share[:, None] * tl.load(partial_mass + result[:, None] * SENTENCES + local, held, 0.0)
@@ -178,7 +187,8 @@ def attention(
     partials = partial_out, partial_lse, partial_mass, scores
     group, block_dim, exact = heads // kv_heads, max(16, triton.next_power_of_2(dim)), query.dtype == torch.float32
     block_rows = max(16, triton.next_power_of_2(most_entries * group))
-    # Sized so that nothing spills. Without `maxnreg`, ptxas would spill to reach an occupancy of its own choosing.
+    # The blocks are sized so that no register spills.
+    # Without `maxnreg`, ptxas would spill to reach an occupancy of its own choosing.
     crowded = block_rows > 16 and (exact or partial_mass is not None)
     block_keys = (32 if exact or dim > 128 else 64) // (2 if crowded else 1)
     launch.run(

@@ -54,7 +54,7 @@ def _whole_row(width: int) -> dict[str, int]:
 
 @triton.jit
 def _rotate(source, target, inside, norm, cos, sin, eps, HALF: tl.constexpr, BLOCK: tl.constexpr):
-    """source and target point at the first halves of some heads, [heads, BLOCK]."""
+    """Rotates some heads. source and target are [heads, BLOCK] pointers to the first half of each head's vector."""
     low = tl.load(source, inside, 0.0).to(tl.float32)
     high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
     if norm is not None:

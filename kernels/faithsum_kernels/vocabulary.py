@@ -6,6 +6,9 @@ from torch import Tensor
 
 from faithsum_kernels import launch
 
+# The columns of `rules`, as in PickRule, and the table's width.
+POSITIVE_WEIGHT, NEGATIVE_WEIGHT, PENALTY, NORMALISE, LOG_CUTOFF, RULE_WIDTH = map(tl.constexpr, range(6))
+
 
 @triton.jit
 def _normaliser(logits, size, BLOCK: tl.constexpr):
@@ -28,13 +31,13 @@ def _contrast_and_pick(logits, pairs, rules, marks, picked, scores, size, BLOCK:
     second = tl.load(pairs + 2 * row + 1)
     positive = logits + tl.load(pairs + 2 * row).to(tl.int64) * size
     negative = logits + tl.maximum(second, 0).to(tl.int64) * size
-    positive_weight = tl.load(rules + 5 * row)
-    negative_weight = tl.load(rules + 5 * row + 1)
-    penalty = tl.load(rules + 5 * row + 2)
-    normalise = tl.load(rules + 5 * row + 3) != 0
-    log_cutoff = tl.load(rules + 5 * row + 4)
+    positive_weight = tl.load(rules + row * RULE_WIDTH + POSITIVE_WEIGHT)
+    negative_weight = tl.load(rules + row * RULE_WIDTH + NEGATIVE_WEIGHT)
+    penalty = tl.load(rules + row * RULE_WIDTH + PENALTY)
+    normalise = tl.load(rules + row * RULE_WIDTH + NORMALISE) != 0
+    log_cutoff = tl.load(rules + row * RULE_WIDTH + LOG_CUTOFF)
 
-    # A row that needs no normaliser gets an empty range, and so is read once.
+    # The log-softmax's normaliser costs a pass over the logits. A row that does not need it passes a size of 0.
     negative_size = tl.where(second >= 0, size, 0)
     has_cutoff = log_cutoff > float("-inf")
     most, log_total = _normaliser(positive, tl.where(normalise | has_cutoff, size, 0), BLOCK)
@@ -83,7 +86,8 @@ def _divergence(logits, pairs, out, size, FROM_MIXTURE: tl.constexpr, BLOCK: tl.
         inside = tokens < size
         log_p = tl.load(first + tokens, inside, 0.0).to(tl.float32) - first_most - first_log_total
         log_q = tl.load(second + tokens, inside, 0.0).to(tl.float32) - second_most - second_log_total
-        # Both forms are symmetric, so order each pair: m = high·(1 + ratio)/2.
+        # Both divergences are symmetric in p and q. With high = max(p, q) and ratio = min(p, q)/high, the mixture is
+        # m = high·(1 + ratio)/2, and no exponential can overflow.
         gap = -tl.abs(log_p - log_q)
         ratio = tl.exp(gap)
         log_m_over_high = tl.log(0.5 + 0.5 * ratio)
