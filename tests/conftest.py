@@ -22,6 +22,7 @@ def private_calibrations(tmp_path_factory):
     stored, stand_in = heads.stored, heads.Calibration("random", "", [[0, 1], [1, 0]], 0)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path_factory.mktemp("assets")))
+        patch.setenv("FAITHSUM_CACHE", str(tmp_path_factory.mktemp("packed")))  # subprocesses inherit this
         patch.setattr(heads, "stored", lambda fingerprint: stored(fingerprint) or stand_in)
         yield stored
 

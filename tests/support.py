@@ -23,6 +23,7 @@ OWN_FAMILIES = {
     "mistral": {"sliding_window": 90},
     "qwen2": {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1, "tie_word_embeddings": True},
     "qwen3": {"head_dim": 24},
+    "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 70, "mlp_bias": True},
 }
 ADAPTED_FAMILIES = {
     "gpt2": {"num_key_value_heads": 4, "scale_attn_by_inverse_layer_idx": True},

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.models.base import context_of
-from faithsum_fast.models.classifiers import BartClassifier, Classify, PaddedClassifier
+from faithsum_fast.models.classifiers import BartClassifier, PaddedClassifier
+from faithsum_fast.models.disk_cache import DiskCache
 from faithsum_fast.models.loading import choose_device, choose_dtype, load_tokenizer, load_weights, loading
+from faithsum_fast.models.pretrained import checkpoint_weights
+from faithsum_fast.models.snapshot import Snapshot
 from faithsum_fast.ops.buffers import BufferPool
 
 BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
@@ -20,29 +22,41 @@ _LABELS = {"entail": "entail.*|support.*", "contradict": "contradict.*|refute.*"
 
 
 class PairClassifier:
+    """Owns a sequence classifier and its tokenizer, and batches the pairs that it is given."""
+
     def __init__(self, name: str, model: Any, tokenizer: Any) -> None:
+        """`model` is a BartClassifier, or a transformers model, which is taken over."""
         config = model.config
         self.name, self.tokenizer = name, tokenizer
         self.labels: list[str] = [config.id2label[index] for index in range(config.num_labels)]
         # RoBERTa's table of positions has two rows that no token uses.
         self.most_tokens: int = min(tokenizer.model_max_length, context_of(config) - 2)
         self._batch_tokens = BATCH_TOKENS[model.device.type]
-        self.weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
         self.batch_bytes = 4 * self._batch_tokens * (16 * config.hidden_size + self.most_tokens)
-        self._classify: Classify
-        self._classify = BartClassifier(model) if config.model_type == "bart" else PaddedClassifier(model, tokenizer)
+        if not isinstance(model, BartClassifier):
+            is_bart = config.model_type == "bart"
+            model = BartClassifier.from_module(model) if is_bart else PaddedClassifier(model, tokenizer)
+        self._classify, self.weight_bytes = model, model.weight_bytes
 
     @classmethod
     def load(
         cls, name: str | os.PathLike[str], dtype: str | torch.dtype | None = None, device: Any = None
     ) -> "PairClassifier":
         """`dtype` applies to BART, whose sums our kernels keep in fp32. Other models run in float32."""
+        import transformers
+
         name, device = os.fspath(name), choose_device(device)
-        dtype = choose_dtype(dtype, device)
+        dtype, snapshot = choose_dtype(dtype, device), Snapshot(name)
         with loading(name):
-            is_bart = AutoConfig.from_pretrained(name, trust_remote_code=False).model_type == "bart"
-        model = load_weights(AutoModelForSequenceClassification, name, dtype if is_bart else torch.float32)
-        return cls(name, model.to(device), load_tokenizer(name))
+            config = transformers.AutoConfig.from_pretrained(name, revision=snapshot.commit, trust_remote_code=False)
+        if config.model_type == "bart":
+            layout = BartClassifier.layout(config)
+            weights, _ = checkpoint_weights(snapshot, DiskCache(snapshot), config, layout, dtype, device)
+            model = BartClassifier(config, weights)
+        else:
+            auto_class = transformers.AutoModelForSequenceClassification
+            model = load_weights(auto_class, name, torch.float32, snapshot.commit).to(device)
+        return cls(name, model, load_tokenizer(name, snapshot.commit))
 
     def index_of(self, kind: str) -> int:
         """Of the label that means `entail` or `contradict`."""

@@ -1,5 +1,6 @@
 """The options that commands share, and how a command refuses."""
 
+import gc
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -137,11 +138,29 @@ def given_flags(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if source(name) is not ParameterSource.DEFAULT}
 
 
-def quiet_loading() -> None:
-    from transformers.utils import logging
+@contextmanager
+def importing_torch() -> Iterator[None]:
+    """Keeps the garbage collector off what is imported here. Searching it costs about a second, partly at exit."""
+    if "torch" in sys.modules or not gc.isenabled():  # another program has called the command
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
-    if not sys.stderr.isatty():
-        logging.disable_progress_bar()
+
+def quiet_loading() -> None:
+    """Turns off the bars for downloading and loading, unless standard error is a terminal."""
+    if sys.stderr.isatty():
+        return
+    from huggingface_hub.utils import disable_progress_bars
+
+    disable_progress_bars()  # transformers follows this, if it is imported later
+    if transformers := sys.modules.get("transformers"):
+        transformers.logging.disable_progress_bar()
 
 
 @contextmanager

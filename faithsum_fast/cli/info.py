@@ -6,11 +6,12 @@ import click
 
 from faithsum_fast import __version__
 from faithsum_fast.cli.common import refusals
+from faithsum_fast.results.terminal import printable
 
 
 @click.command()
 def info() -> None:
-    """Show what was built and which kernels will run."""
+    """Show what was built, which kernels will run, and which models are cached."""
     import torch
 
     from faithsum_fast.ops import flash
@@ -38,6 +39,22 @@ def info() -> None:
         lines["GPU"] = "none that torch can use"
     for name, text in lines.items():
         click.echo(f"{name:<15}{text}")
+    for number, text in enumerate(_cache_lines()):
+        click.echo(printable(f"{'' if number else 'Model cache':<15}{text}"))
+
+
+def _cache_lines() -> list[str]:
+    from faithsum_fast.kvcache.budget import format_size
+    from faithsum_fast.models.disk_cache import VARIABLE, cache_root, cached_models
+
+    if (root := cache_root()) is None:
+        return [f"off (by {VARIABLE})"]
+    lines, total = [], 0
+    for model in cached_models(root):
+        sizes, name = model.packed(), model.source + (f" at {model.revision}" if model.revision else "")
+        total += sum(sizes.values())
+        lines += [f"{name}: {kind}, {format_size(size)}" for kind, size in sizes.items()]
+    return [f"{root}, {format_size(total) if total else 'no packed weights'}", *lines]
 
 
 def _version(package: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from faithsum_fast.cli.common import Refusal, given_flags, input_from, quiet_loading, refusals
+from faithsum_fast.cli.common import Refusal, given_flags, importing_torch, input_from, quiet_loading, refusals
 from faithsum_fast.cli.progress import progress, say
 from faithsum_fast.corpus.resuming import stored_flags
 from faithsum_fast.errors import FaithsumError
@@ -41,13 +41,14 @@ def process(
         raise click.UsageError("--resume needs -o, and cannot go with --overwrite")
     given = given_flags(options)
     with refusals(), ExitStack() as stack:
-        stored = _stored_settings(output, given) if output and resume else {}
-        options |= stored_flags(stored) | given
-        source = input_from(files, options, keep_columns=True)
-        # Imported late, so that --help and usage errors do not wait for torch.
-        from faithsum_fast.corpus.results import ResultFile
-        from faithsum_fast.corpus.workers import RunSpec
-        from faithsum_fast.options import Options
+        with importing_torch():
+            stored = _stored_settings(output, given) if output and resume else {}
+            options |= stored_flags(stored) | given
+            source = input_from(files, options, keep_columns=True)
+            # Imported late, so that --help and usage errors do not wait for torch.
+            from faithsum_fast.corpus.results import ResultFile
+            from faithsum_fast.corpus.workers import RunSpec
+            from faithsum_fast.options import Options
 
         model, dtype, revision = (options.pop(name) for name in ("model", "dtype", "revision"))
         # A flag's own default must not override a stored setting.

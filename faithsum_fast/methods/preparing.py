@@ -64,7 +64,7 @@ class Preparer:
         record = {"model": info.name, "dtype": str(model.dtype).removeprefix("torch."), **recorded}
         record |= {"revision": info.revision} if info.revision else {}
         record |= {"columns": options.columns} if options.columns else {}
-        splitter()  # its imports take about 80 MiB, which the memory budget must see
+        splitter()  # imported now, so that the memory budget counts it
         checker, memory = self._checker(model, settings), options.memory
         for loaded in self._checkers.values():
             memory = memory.counting(loaded.sizes)

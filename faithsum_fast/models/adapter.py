@@ -67,18 +67,25 @@ def _attend(
         raise FaithsumError("its attention is bidirectional")
     if not isinstance(attention_mask, _Mask):
         raise FaithsumError("it builds its own attention mask")
+    if query.is_meta:  # a model with no weights, in `refuse_weightless`
+        _refuse_uneven_heads(key, value, key[0])
+        return query.transpose(1, 2), None
     current = _current.get()
     batch, layer = current.batch, len(current.softmaxes)
     if not batch.keys[layer:]:  # only in the first probe, which finds the model's shape this way
         batch.keys.append(torch.empty_like(key[0], memory_format=torch.contiguous_format))
         batch.values.append(torch.empty_like(batch.keys[-1]))
-    if key.shape != value.shape or batch.keys[0].shape[::2] != key.shape[1::2]:
-        raise FaithsumError("its heads differ in size between layers, or between keys and values")
+    _refuse_uneven_heads(key, value, batch.keys[0])
     batch.keys[layer][:, batch.slots.tensor] = key[0]
     batch.values[layer][:, batch.slots.tensor] = value[0]
     softmax = Softmax(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap or 0.0)
     current.softmaxes.append(softmax)
     return batch.attend(layer, query[0].transpose(0, 1).contiguous(), softmax)[None], None
+
+
+def _refuse_uneven_heads(key: Tensor, value: Tensor, first_cache: Tensor) -> None:
+    if key.shape != value.shape or first_cache.shape[::2] != key.shape[1::2]:
+        raise FaithsumError("its heads differ in size between layers, or between keys and values")
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)
@@ -98,6 +105,8 @@ def _sharing_copy(model: Any) -> Any:
 
 
 class Adapter(Model):
+    """Owns a copy of a transformers model's modules, which shares their weights, and a packed copy of its matrices."""
+
     def __init__(self, model: Any) -> None:
         config = model.config.get_text_config()
         _refuse_by_config(model, config)
@@ -202,6 +211,24 @@ class Adapter(Model):
             if not float((found.float() - expected[start:].float()).abs().max()) <= tolerance:
                 raise FaithsumError("it mixes tokens outside attention (as recurrent layers do) or ignores positions")
         return keys[0]
+
+
+def refuse_weightless(model: Any) -> None:
+    """Refuses what a model on the meta device can show, so that its weights need not be downloaded."""
+    try:
+        _refuse_by_config(model, model.config.get_text_config())
+        model.eval().set_attn_implementation(IMPLEMENTATION)
+        tokens = torch.zeros(1, PROBE_TOKENS, dtype=torch.int64, device="meta")
+        try:
+            model.get_decoder()(
+                input_ids=tokens, attention_mask=torch.ones_like(tokens), position_ids=tokens, use_cache=False
+            )
+        except FaithsumError:
+            raise
+        except Exception:
+            return  # some modules need real values, as routing to experts does; the probe on real weights decides
+    except FaithsumError as error:
+        raise FaithsumError(f"the architecture {type(model).__name__} is not supported: {error}") from error
 
 
 def _refuse_by_config(model: Any, config: Any) -> None:

@@ -5,27 +5,50 @@ from typing import Any
 
 from torch import Tensor
 
-from faithsum_fast.models.bart_layers import DecoderBlock, Embedding, Encoder, Writer
-from faithsum_fast.models.base import Cross, ForwardBatch, Model, ModelConfig, Source
-from faithsum_fast.models.prom import PromConfig
+from faithsum_fast.models.bart_layers import (
+    DecoderBlock,
+    Embedding,
+    Encoder,
+    Writer,
+    add_body,
+    block_names,
+    plain_bart_config,
+)
+from faithsum_fast.models.base import Cross, ForwardBatch, ModelConfig, OwnModel, Source
+from faithsum_fast.models.layout import Layout, Product
+from faithsum_fast.models.weights import Weights
 from faithsum_fast.ops.attention_plan import slots_of
 from faithsum_fast.ops.layer_steps import Slots
-from faithsum_fast.ops.linear import Linear
 
 
 def is_bart(config: Any) -> bool:
-    return config.is_encoder_decoder and config.model_type in ("bart", PromConfig.model_type)
+    return config.is_encoder_decoder and config.model_type in ("bart", "faithsum_prom")
 
 
-class Bart(Model):
+class Bart(OwnModel):
+    """Owns BART's weights. The engine's cache holds the encoder's output, as each decoder layer's keys and values."""
+
     capturable = True
+    runs = staticmethod(is_bart)
+    plain_config = staticmethod(plain_bart_config)
 
-    def __init__(self, model: Any) -> None:
-        config, encoder, decoder = model.config, model.model.encoder, model.model.decoder
-        self._encoder, self._embedding = Encoder(encoder, config), Embedding(decoder)
-        self._decoder = [DecoderBlock(block, config.activation_function) for block in decoder.layers]
-        self._head = Linear((model.lm_head.weight.detach(), model.final_logits_bias[0].to(model.dtype)), float_out=True)
-        self.dtype, self.device = model.dtype, model.device
+    @staticmethod
+    def layout(config: Any) -> Layout:
+        weight, bias = "lm_head.weight", "final_logits_bias"
+        layout = Layout(
+            shapes={weight: (config.vocab_size, config.d_model), bias: (1, config.vocab_size)},
+            products={"head": Product(((weight, bias),), float_out=True)},
+            tied=(weight,) if config.tie_word_embeddings else (),
+            buffers=(bias,),
+        )
+        add_body(layout, config)
+        return layout
+
+    def __init__(self, config: Any, weights: Weights) -> None:
+        super().__init__(config, weights)
+        self._encoder, self._embedding = Encoder(config, weights), Embedding(config, weights, "decoder")
+        self._decoder = [DecoderBlock(config, weights, name) for name in block_names(config, "decoder")]
+        self._head = weights.products["head"]
         self.config = ModelConfig(
             layers=len(self._decoder),
             heads=config.decoder_attention_heads,
@@ -38,7 +61,6 @@ class Bart(Model):
             long_rope=False,
             tied_embeddings=config.tie_word_embeddings,
         )
-        self.weight_bytes = self._head.nbytes + sum(parameter.nbytes for parameter in model.parameters())
 
     def encode(self, sources: Sequence[Source], keys: list[Tensor], values: list[Tensor]) -> None:
         states = self._encoder([source.tokens for source in sources])

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from faithsum_fast.models.layout import Layout
+from faithsum_fast.models.weights import Weights
 from faithsum_fast.ops.attention import Softmax, decode_attention, mass_by_head, prefill_attention
 from faithsum_fast.ops.attention_plan import AttentionPlan, Span
 from faithsum_fast.ops.backend import upload
 from faithsum_fast.ops.buffers import output_like
 from faithsum_fast.ops.layer_steps import Slots
-from faithsum_fast.ops.linear import Linear
 
 
 @dataclass(frozen=True)
@@ -115,19 +116,15 @@ class ForwardBatch:
         )
 
 
-def linear_of(*modules: Any, float_out: bool = False) -> Linear:
-    """One product for torch's linear layers that read the same input."""
-    layers = [(module.weight.detach(), None if module.bias is None else module.bias.detach()) for module in modules]
-    return Linear(*layers, float_out=float_out)
-
-
 class Model(ABC):
+    """A forward pass over packed tokens. It owns its weights; the engine owns the cache of keys and values."""
+
     config: ModelConfig
     dtype: torch.dtype
     device: torch.device
     weight_bytes: int
     capturable = False  # `forward` depends on a step's tensors alone, so a CUDA graph can stand in for it
-    tapeable = False  # and on the CPU all its work goes through `perform`
+    tapeable = False  # on the CPU all its work goes through `perform`, so a step can be recorded and replayed
 
     @abstractmethod
     def forward(self, batch: ForwardBatch) -> Tensor:
@@ -148,3 +145,25 @@ class Model(ABC):
     def encode(self, sources: Sequence[Source], keys: list[Tensor], values: list[Tensor]) -> None:
         """Stores the sources' cross-attention keys and values in the caches of each decoder layer."""
         raise NotImplementedError(f"{type(self).__name__} has no encoder")
+
+
+class OwnModel(Model):
+    """A model on our own forward pass. It is built from a plain config and weights, wherever those came from."""
+
+    def __init__(self, config: Any, weights: Weights) -> None:
+        """`config` has the fields of `plain_config` as attributes, and `weights` the parts that `layout` lists."""
+        self.dtype, self.device, self.weight_bytes = weights.dtype, weights.device, weights.nbytes
+
+    @staticmethod
+    @abstractmethod
+    def runs(config: Any) -> bool:
+        """Whether this forward pass computes all that a config of its family asks for."""
+
+    @staticmethod
+    @abstractmethod
+    def plain_config(config: Any, module: Any = None) -> dict[str, Any]:
+        """A transformers config as plain data. A loaded `module` has the last word on what it can change."""
+
+    @staticmethod
+    @abstractmethod
+    def layout(config: Any) -> Layout: ...

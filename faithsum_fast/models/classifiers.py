@@ -1,6 +1,6 @@
 """Forward passes of sequence classifiers: BART's on our kernels with no padding, any other in transformers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,26 +8,39 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from faithsum_fast.models.bart_layers import DecoderBlock, Embedding, Encoder, Packed
-from faithsum_fast.models.base import linear_of
+from faithsum_fast.models.bart_layers import DecoderBlock, Embedding, Encoder, Packed, add_body, block_names
+from faithsum_fast.models.layout import Layout
+from faithsum_fast.models.weights import ModuleWeights, Weights, prepared_parts
 from faithsum_fast.ops.backend import upload
 from faithsum_fast.ops.linear import Linear
 
 Inputs = Sequence[Mapping[str, Sequence[int]]]  # what a tokenizer gives for each text
-Classify = Callable[[Inputs], Tensor]  # to logits, [texts, labels]
 
 
 class BartClassifier:
-    def __init__(self, model: Any) -> None:
-        config, decoder = model.config, model.model.decoder
-        self._encoder, self._embedding = Encoder(model.model.encoder, config), Embedding(decoder)
-        self._decoder = [DecoderBlock(block, config.activation_function) for block in decoder.layers]
+    """Owns the weights of BART with a classification head."""
+
+    @staticmethod
+    def layout(config: Any) -> Layout:
+        layout, width, head = Layout(), config.d_model, "classification_head"
+        add_body(layout, config)
+        layout.add_product("dense", width, {f"{head}.dense": width}, bias=True)
+        layout.add_product("out", width, {f"{head}.out_proj": len(config.id2label)}, bias=True, float_out=True)
+        return layout
+
+    @classmethod
+    def from_module(cls, module: Any) -> "BartClassifier":
+        return cls(module.config, Weights(prepared_parts(cls.layout(module.config), ModuleWeights(module))))
+
+    def __init__(self, config: Any, weights: Weights) -> None:
+        self.config, self.device, self.weight_bytes = config, weights.device, weights.nbytes
+        self._encoder, self._embedding = Encoder(config, weights), Embedding(config, weights, "decoder")
+        self._decoder = [DecoderBlock(config, weights, name) for name in block_names(config, "decoder")]
         self._heads, self._start = config.decoder_attention_heads, config.decoder_start_token_id
-        self._dense = linear_of(model.classification_head.dense)
-        self._out = linear_of(model.classification_head.out_proj, float_out=True)
+        self._dense, self._out = weights.products["dense"], weights.products["out"]
 
     def __call__(self, inputs: Inputs) -> Tensor:
-        """The decoder reads the same tokens one place later, and its last state is classified."""
+        """Logits [texts, labels], from the last state of the decoder, which reads the tokens one place later."""
         texts = [each["input_ids"] for each in inputs]
         states = self._encoder(texts)
         packed = Packed([[self._start, *text[:-1]] for text in texts], self._heads, self._embedding)
@@ -49,9 +62,11 @@ class PaddedClassifier:
     def __init__(self, model: Any, tokenizer: Any) -> None:
         """Takes the model over. On the CPU its linear layers then multiply by packed weights."""
         self._model, self._tokenizer = model, tokenizer
+        self.weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
         for module in model.modules():
             if type(module) is nn.Linear and model.device.type == "cpu":
-                module.forward = partial(_multiply, linear_of(module))  # type: ignore[method-assign]
+                linear = Linear((module.weight.detach(), None if module.bias is None else module.bias.detach()))
+                module.forward = partial(_multiply, linear)  # type: ignore[method-assign]
 
     def __call__(self, inputs: Inputs) -> Tensor:
         padded = self._tokenizer.pad(list(inputs), return_tensors="pt", verbose=False)

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from faithsum_fast.models.bart import Bart, cross_of
 from faithsum_fast.models.base import ForwardBatch, Source
+from faithsum_fast.models.layout import Layout
+from faithsum_fast.models.weights import Weights
 from faithsum_fast.ops.backend import upload
 from faithsum_fast.ops.copy import Sources, copy_mixture
 
@@ -25,16 +27,28 @@ class _Kept(NamedTuple):
 
 
 class Prom(Bart):
+    """BART, and the few weights of the copy mechanism in fp32."""
+
     capturable = False  # each step gathers its sources' terms from a list
 
-    def __init__(self, model: Any) -> None:
-        super().__init__(model)
-        parameters = {name: value.detach().float() for name, value in model.named_parameters() if "copy_" in name}
+    @staticmethod
+    def layout(config: Any) -> Layout:
+        layout, shapes = Bart.layout(config), {"copy_gate": (1, 3 * config.d_model)}
+        if config.mechanism == "prom":
+            shapes |= {"copy_indicator": (2, config.d_model), "copy_weight": (1, 2)}
+        for name, (outputs, inputs) in shapes.items():
+            layout.add_tensor(f"{name}.weight", outputs, inputs)
+            layout.add_tensor(f"{name}.bias", outputs)
+        return layout
+
+    def __init__(self, config: Any, weights: Weights) -> None:
+        super().__init__(config, weights)
+        parameters = {name: value.float() for name, value in weights.tensors.items() if name.startswith("copy_")}
         self._gate_context, self._gate_state, self._gate_input = parameters["copy_gate.weight"][0].chunk(3)
         self._gate_bias = parameters["copy_gate.bias"]
-        self._probabilities = model.config.mixture == "probabilities"
+        self._probabilities = config.mixture == "probabilities"
         self._indicator = self._weights = None
-        if model.config.mechanism == "prom":
+        if config.mechanism == "prom":
             self._indicator = parameters["copy_indicator.weight"][1], parameters["copy_indicator.bias"][1]
             self._weights = torch.cat([parameters["copy_weight.weight"][0], parameters["copy_weight.bias"]])
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 SAMPLED_WEIGHTS = 512
 
 
@@ -20,25 +22,42 @@ class ModelInfo:
     @classmethod
     def of(cls, model: Any, tokenizer: Any) -> "ModelInfo":
         """Of a transformers model."""
-        config = model.config
-        named = config.name_or_path or type(model).__name__, fingerprint(model), end_tokens(model, tokenizer)
-        if not config.is_encoder_decoder:
+        name = model.config.name_or_path or type(model).__name__
+        return cls.from_configs(name, fingerprint(model), model.config, vars(model.generation_config), tokenizer)
+
+    @classmethod
+    def from_configs(
+        cls, name: str, fingerprint: str, config: Any, generation: Mapping[str, Any], tokenizer: Any
+    ) -> "ModelInfo":
+        """`generation` has the fields of a generation config."""
+        named = name, fingerprint, _end_tokens(generation.get("eos_token_id"), tokenizer)
+        if not getattr(config, "is_encoder_decoder", False):
             return cls(*named)
         # Older checkpoints keep their settings for summarisation in the model's config.
         older = (getattr(config, "task_specific_params", None) or {}).get("summarization", {})
-        own = {name: value for name, value in vars(model.generation_config).items() if value is not None}
+        own = {key: value for key, value in generation.items() if value is not None}
         start = {"decoder_start_token_id": config.decoder_start_token_id}
         return cls(*named, start | older | own, getattr(config, "prefix", None) or "")
 
 
 def fingerprint(model: Any) -> str:
     """Names a transformers model by the signs of some of its weights, which no dtype changes and training does."""
-    matrices = (each.detach().flatten() for each in model.parameters() if each.ndim > 1)
-    signs = (each[:: len(each) // SAMPLED_WEIGHTS + 1].signbit().numpy(force=True).tobytes() for each in matrices)
-    return hashlib.sha256(b"".join(sorted(set(signs)))).hexdigest()[:16]
+    return fingerprint_of_signs({sampled_signs(each.detach()) for each in model.parameters() if each.ndim > 1})
+
+
+def sampled_signs(matrix: Tensor) -> bytes:
+    sample = matrix.flatten()[:: matrix.numel() // SAMPLED_WEIGHTS + 1]
+    return sample.float().signbit().numpy(force=True).tobytes()
+
+
+def fingerprint_of_signs(signs: set[bytes]) -> str:
+    return hashlib.sha256(b"".join(sorted(signs))).hexdigest()[:16]
 
 
 def end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
-    ids = model.generation_config.eos_token_id
+    return _end_tokens(model.generation_config.eos_token_id, tokenizer)
+
+
+def _end_tokens(ids: int | list[int] | None, tokenizer: Any) -> frozenset[int]:
     ids = tokenizer.eos_token_id if ids is None else ids
     return frozenset([] if ids is None else [ids] if isinstance(ids, int) else ids)

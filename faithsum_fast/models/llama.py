@@ -1,79 +1,124 @@
-"""Our forward pass for Llama and the families that share its layout: Mistral, Qwen2 and Qwen3."""
+"""Our forward pass for Llama and the families that share its layout: Mistral, Qwen2, Qwen3 and SmolLM3."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from faithsum_fast.models.base import ForwardBatch, Model, ModelConfig, context_of, has_long_rope, linear_of
+from faithsum_fast.models.base import ForwardBatch, ModelConfig, OwnModel, context_of, has_long_rope
+from faithsum_fast.models.layout import Layout
+from faithsum_fast.models.weights import Weights
 from faithsum_fast.ops.attention import NO_WINDOW, Softmax
 from faithsum_fast.ops.backend import CPU_KERNELS
-from faithsum_fast.ops.buffers import discard, output_like
+from faithsum_fast.ops.buffers import output_like
 from faithsum_fast.ops.layer_steps import HeadNorms, add_norm, gated_silu, rotate_and_store
-from faithsum_fast.ops.linear import product_route
 from faithsum_fast.ops.recording import perform
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+EMBEDDING = "model.embed_tokens.weight"
 
 
-def is_llama_like(model: Any) -> bool:
-    config = model.config
-    return (
-        config.model_type in FAMILIES
-        and type(model).__module__.startswith("transformers.models.")
-        and config.hidden_act in ("silu", "swish")
-    )
+def _head_dim(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def _window(config: Any, layer: int) -> int:
+    """Llama has none and Mistral has one for the whole model. The others choose it layer by layer."""
+    family = config.model_type
+    slides = family == "mistral" or (family != "llama" and config.layer_types[layer] == "sliding_attention")
+    return (config.sliding_window if slides else None) or NO_WINDOW
+
+
+def _rotary(config: Any, module: Any) -> tuple[Tensor, float]:
+    """The frequencies [head_dim / 2] and the scale of cos and sin. They carry any scaling, such as Llama 3.1's."""
+    if module is not None:
+        rotary = module.model.rotary_emb
+        dynamic = rotary.rope_type in ("dynamic", "longrope")  # these overwrite inv_freq after a long input
+        frequencies = rotary.original_inv_freq if dynamic else rotary.inv_freq
+        if not frequencies.is_meta:
+            return frequencies, rotary.attention_scaling
+    if (kind := config.rope_parameters["rope_type"]) == "default":
+        exponents = torch.arange(0, _head_dim(config), 2, dtype=torch.float32, device="cpu") / _head_dim(config)
+        return 1.0 / config.rope_parameters["rope_theta"] ** exponents, 1.0
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    if kind not in ROPE_INIT_FUNCTIONS:
+        raise ValueError(f"its rotary embedding is of the unknown type {kind!r}")
+    return ROPE_INIT_FUNCTIONS[kind](config)
 
 
 class _Block:
-    def __init__(self, block: Any, config: Any) -> None:
-        attention, mlp = block.self_attn, block.mlp
-        self.attention_norm = block.input_layernorm.weight.detach()
-        self.query_key_value = linear_of(attention.q_proj, attention.k_proj, attention.v_proj)
-        self.attention_out = linear_of(attention.o_proj)
-        self.mlp_norm = block.post_attention_layernorm.weight.detach()
-        self.gate_up = linear_of(mlp.gate_proj, mlp.up_proj)
-        self.down = linear_of(mlp.down_proj)
+    def __init__(self, config: Any, weights: Weights, layer: int) -> None:
+        name, tensors, products = f"model.layers.{layer}", weights.tensors, weights.products
+        self.attention_norm = tensors[f"{name}.input_layernorm.weight"]
+        self.query_key_value, self.attention_out = products[f"{name}.query_key_value"], products[f"{name}.out"]
+        self.mlp_norm = tensors[f"{name}.post_attention_layernorm.weight"]
+        self.gate_up, self.down = products[f"{name}.gate_up"], products[f"{name}.down"]
         self.head_norms = None
         if config.model_type == "qwen3":
-            weights = attention.q_norm.weight.detach(), attention.k_norm.weight.detach()
-            self.head_norms = HeadNorms(*weights, config.rms_norm_eps)
-        # Mistral has one window for the model; Qwen sets it layer by layer.
-        window = getattr(config if config.model_type == "mistral" else attention, "sliding_window", None)
-        self.softmax = Softmax(attention.scaling, window or NO_WINDOW)
-        self.nbytes = sum(part.nbytes for part in (self.query_key_value, self.attention_out, self.gate_up, self.down))
+            query, key = (tensors[f"{name}.self_attn.{kind}_norm.weight"] for kind in "qk")
+            self.head_norms = HeadNorms(query, key, config.rms_norm_eps)
+        self.softmax = Softmax(_head_dim(config) ** -0.5, _window(config, layer))
+        # Despite its name, SmolLM3's list has a 1 for each layer that does use the rotary embedding.
+        self.rotates = config.model_type != "smollm3" or bool(config.no_rope_layers[layer])
 
 
-class Llama(Model):
+class Llama(OwnModel):
+    """Owns the weights of a decoder with RMS norms, rotary attention and a gated SiLU feed-forward layer."""
+
     capturable = True
 
-    def __init__(self, model: Any, consume: bool = False) -> None:
-        """With `consume`, each weight is given up as soon as it is packed, and the model is useless afterwards."""
-        config, body = model.config, model.model
-        self._embedding = body.embed_tokens.weight.detach()
-        consume = consume and product_route(self._embedding.device, self._embedding.dtype) != "torch"
-        self._blocks = []
-        for block in body.layers[: config.num_hidden_layers]:
-            self._blocks.append(_Block(block, config))
-            for weight in block.parameters() if consume else ():
-                if weight.ndim == 2:
-                    discard(weight)
-        self._norm, self._eps = body.norm.weight.detach(), config.rms_norm_eps
-        self._head = linear_of(model.lm_head, float_out=True)
-        if consume and model.lm_head.weight.data_ptr() != self._embedding.data_ptr():
-            discard(model.lm_head.weight)
+    @staticmethod
+    def runs(config: Any) -> bool:
+        kinds = set(getattr(config, "layer_types", None) or ())
+        return config.hidden_act in ("silu", "swish") and kinds <= {"full_attention", "sliding_attention"}
+
+    @staticmethod
+    def plain_config(config: Any, module: Any = None) -> dict[str, Any]:
+        frequencies, scale = _rotary(config, module)
+        plain = config.to_dict() | {"rotary_frequencies": frequencies.float().tolist(), "rotary_scale": float(scale)}
+        if module is not None:
+            plain["num_hidden_layers"] = min(config.num_hidden_layers, len(module.model.layers))
+        return plain
+
+    @staticmethod
+    def layout(config: Any) -> Layout:
+        family, hidden, wide, dim = config.model_type, config.hidden_size, config.intermediate_size, _head_dim(config)
+        queries, keys = config.num_attention_heads * dim, config.num_key_value_heads * dim
+        out_bias = family in ("llama", "qwen3", "smollm3") and config.attention_bias
+        in_bias, mlp_bias = out_bias or family == "qwen2", family in ("llama", "smollm3") and config.mlp_bias
+        layout = Layout(tied=(EMBEDDING, "lm_head.weight") if config.tie_word_embeddings else ())
+        layout.add_tensor(EMBEDDING, config.vocab_size, hidden)
+        layout.add_tensor("model.norm.weight", hidden)
+        # The largest product comes first, so that it is held twice only while little else is in memory.
+        layout.add_product("head", hidden, {"lm_head": config.vocab_size}, bias=False, float_out=True)
+        for layer in range(config.num_hidden_layers):
+            name = f"model.layers.{layer}"
+            attention, mlp = f"{name}.self_attn", f"{name}.mlp"
+            layout.add_tensor(f"{name}.input_layernorm.weight", hidden)
+            layout.add_tensor(f"{name}.post_attention_layernorm.weight", hidden)
+            for kind in "qk" if family == "qwen3" else ():
+                layout.add_tensor(f"{attention}.{kind}_norm.weight", dim)
+            widths = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
+            layout.add_product(f"{name}.query_key_value", hidden, widths, in_bias)
+            layout.add_product(f"{name}.out", queries, {f"{attention}.o_proj": hidden}, out_bias)
+            layout.add_product(f"{name}.gate_up", hidden, {f"{mlp}.gate_proj": wide, f"{mlp}.up_proj": wide}, mlp_bias)
+            layout.add_product(f"{name}.down", wide, {f"{mlp}.down_proj": hidden}, mlp_bias)
+        return layout
+
+    def __init__(self, config: Any, weights: Weights) -> None:
+        super().__init__(config, weights)
+        self._embedding, self._head = weights.tensors[EMBEDDING], weights.products["head"]
+        self._blocks = [_Block(config, weights, layer) for layer in range(config.num_hidden_layers)]
+        self._norm, self._eps = weights.tensors["model.norm.weight"], config.rms_norm_eps
+        self._frequencies = torch.tensor(config.rotary_frequencies, dtype=torch.float32, device=self.device)
+        self._rotary_scale = config.rotary_scale
+        self._all_rotate = all(block.rotates for block in self._blocks)
         self.tapeable = self._head.route in CPU_KERNELS
-        self.dtype, self.device = self._embedding.dtype, self._embedding.device
-        # The frequencies carry the config's rotary scaling, such as Llama 3.1's.
-        rotary = body.rotary_emb
-        dynamic = rotary.rope_type in ("dynamic", "longrope")  # these overwrite inv_freq after a long input
-        self._frequencies = (rotary.original_inv_freq if dynamic else rotary.inv_freq).to(self.device, torch.float32)
-        self._rotary_scale = rotary.attention_scaling
         self.config = ModelConfig(
             layers=len(self._blocks),
             heads=config.num_attention_heads,
             kv_heads=config.num_key_value_heads,
-            head_dim=body.layers[0].self_attn.head_dim,
+            head_dim=_head_dim(config),
             hidden=config.hidden_size,
             intermediate=config.intermediate_size,
             vocabulary=self._head.widths[0],
@@ -81,7 +126,6 @@ class Llama(Model):
             long_rope=has_long_rope(config),
             tied_embeddings=config.tie_word_embeddings,
         )
-        self.weight_bytes = self._embedding.nbytes + self._head.nbytes + sum(block.nbytes for block in self._blocks)
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         reads = batch.reads
@@ -89,6 +133,12 @@ class Llama(Model):
         residual = output_like(embedded, embedded.shape, torch.float32)
         cos, sin = output_like(residual, (2, len(residual), len(self._frequencies)))
         perform(self._embed, batch.tokens, batch.positions[:, None], embedded, residual, cos, sin)
+        rotations = {True: (cos, sin)}
+        if not self._all_rotate:  # a layer with no rotary embedding turns its queries and keys by an angle of 0
+            one, zero = output_like(cos, (2, *cos.shape))
+            rotations[False] = one, zero
+            perform(one.fill_, 1)
+            perform(zero.fill_, 0)
         for layer, block in enumerate(self._blocks):
             x = add_norm(residual, update, block.attention_norm, self._eps)
             if layer in batch.early_layers:
@@ -96,7 +146,9 @@ class Llama(Model):
                 perform(batch.early[layer].copy_, residual[:reads])
             query, key, value = block.query_key_value.each(x)
             caches = batch.keys[layer], batch.values[layer]
-            query = rotate_and_store(query, key, value, cos, sin, batch.slots, *caches, block.head_norms)
+            query = rotate_and_store(
+                query, key, value, *rotations[block.rotates], batch.slots, *caches, block.head_norms
+            )
             if block is self._blocks[-1]:  # the other rows were needed only for their keys and values
                 if not reads:
                     return x[:0]
@@ -109,7 +161,7 @@ class Llama(Model):
     def _embed(
         self, tokens: Tensor, positions: Tensor, embedded: Tensor, residual: Tensor, cos: Tensor, sin: Tensor
     ) -> None:
-        """Fills the last four from tokens [rows] and positions [rows, 1]."""
+        """From tokens [rows] and positions [rows, 1], fills `embedded`, its fp32 copy `residual`, `cos` and `sin`."""
         residual.copy_(torch.index_select(self._embedding, 0, tokens, out=embedded))
         angles = sin.copy_(positions).mul_(self._frequencies)
         torch.cos(angles, out=cos).mul_(self._rotary_scale)

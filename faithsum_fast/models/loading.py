@@ -1,27 +1,33 @@
-"""Loads a model and its tokenizer from a hub name or a folder, with one clear message when that fails."""
+"""Loads transformers' own configs, models and tokenizers, with one clear message when that fails.
+
+Each function imports transformers itself, since a run on a cached model calls none of them.
+"""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from importlib import import_module
 from typing import Any
 
 import torch
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
-from safetensors import SafetensorError
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForSeq2SeqLM,
-    AutoTokenizer,
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
 )
+from safetensors import SafetensorError
 
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.models.bart import is_bart
+from faithsum_fast.models.registry import architecture_of
 from faithsum_fast.ops.backend import DTYPE_CODES
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPE_CODES}
+LORA_REFUSAL = "LoRA and other PEFT adapters are not supported: merge them with merge_and_unload()"
+QUANTISED_REFUSAL = "quantised models are not supported: load the model in float32, bfloat16 or float16"
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
@@ -65,14 +71,36 @@ def load(
 
 
 def load_config(name: str, revision: str | None = None) -> Any:
+    """Refuses what the config alone rules out."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+    from faithsum_fast.models.prom_config import PromConfig  # importing it registers it with AutoConfig
+
     with loading(name):
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-    if not is_bart(config) and (config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING):
+    if isinstance(config, PromConfig):
+        config.refuse_unknown()
+    if any(getattr(each, "quantization_config", None) for each in (config, config.get_text_config())):
+        raise FaithsumError(QUANTISED_REFUSAL)
+    if not architecture_of(config) and (config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING):
         raise FaithsumError(f"the architecture {config.model_type} is not supported: it is not decoder-only or BART")
     return config
 
 
+def load_generation_config(name: str, revision: str | None = None) -> Any:
+    from transformers import GenerationConfig
+
+    with loading(name):
+        try:
+            return GenerationConfig.from_pretrained(name, revision=revision)
+        except OSError:  # older checkpoints keep these settings in the model's config
+            return GenerationConfig.from_pretrained(name, "config.json", revision=revision, _from_model_config=True)
+
+
 def _class_for(config: Any) -> Any:
+    from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+    import_module("faithsum_fast.models.prom")  # registers PROM with AutoModelForSeq2SeqLM
     return AutoModelForSeq2SeqLM if is_bart(config) else AutoModelForCausalLM
 
 
@@ -94,6 +122,9 @@ def load_weights(auto_class: Any, name: str, dtype: torch.dtype, revision: str |
 
 
 def load_tokenizer(name: str | os.PathLike[str], revision: str | None = None) -> Any:
+    from transformers import AutoTokenizer
+
+    import_module("faithsum_fast.models.prom_config")  # AutoTokenizer reads the model's config too
     with loading(name):
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder with no tokenizer
@@ -118,5 +149,11 @@ def _reason(error: BaseException) -> str:
             return "it is gated. Accept its terms on its Hugging Face page, then run `hf auth login` or set HF_TOKEN"
         if isinstance(cause, RepositoryNotFoundError):
             return "there is no such folder or hub model. If it is private, run `hf auth login` or set HF_TOKEN"
+        if isinstance(cause, HFValidationError):
+            return "there is no such folder, and it is not the name of a hub model"
+        if isinstance(cause, RevisionNotFoundError):
+            return "it has no such revision"
+        if isinstance(cause, LocalEntryNotFoundError) and cause is error:
+            return "there is no such folder, it has not been downloaded, and the hub cannot be reached"
         cause = cause.__cause__
     return str(error).strip().partition("\n")[0]

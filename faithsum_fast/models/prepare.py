@@ -8,12 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from faithsum_fast.errors import FaithsumError
-from faithsum_fast.models.adapter import Adapter
-from faithsum_fast.models.bart import Bart, is_bart
+from faithsum_fast.models.bart import is_bart
 from faithsum_fast.models.base import Model
-from faithsum_fast.models.copying import Prom
-from faithsum_fast.models.llama import Llama, is_llama_like
-from faithsum_fast.models.prom import PromForConditionalGeneration
+from faithsum_fast.models.loading import LORA_REFUSAL, QUANTISED_REFUSAL
+from faithsum_fast.models.registry import from_module
 from faithsum_fast.ops.backend import DTYPE_CODES
 from faithsum_fast.ops.linear import product_route
 
@@ -34,9 +32,11 @@ def convert(model: Any, consume: bool = False) -> Model:
     """The given model is only read, and stays usable unless it may be consumed to save memory."""
     _refuse_unsupported(model)
     try:
-        if is_bart(model.config):
-            return Prom(model) if isinstance(model, PromForConditionalGeneration) else Bart(model)
-        return Llama(model, consume) if is_llama_like(model) else Adapter(model)
+        if (own := from_module(model, consume)) is not None:
+            return own
+        from faithsum_fast.models.adapter import Adapter  # imports transformers, which a run by name may not need
+
+        return Adapter(model)
     except FaithsumError as error:
         raise FaithsumError(f"the architecture {type(model).__name__} is not supported: {error}") from error
 
@@ -46,9 +46,9 @@ def _refuse_unsupported(model: Any) -> None:
     if not all(hasattr(model, part) for part in ("config", "named_modules")):
         raise FaithsumError(f"expected a transformers model, not {name}")
     if getattr(model, "peft_config", None):
-        raise FaithsumError("LoRA and other PEFT adapters are not supported: merge them with merge_and_unload()")
+        raise FaithsumError(LORA_REFUSAL)
     if getattr(model.config, "quantization_config", None):
-        raise FaithsumError("quantised models are not supported: load the model in float32, bfloat16 or float16")
+        raise FaithsumError(QUANTISED_REFUSAL)
     if (model.config.is_encoder_decoder and not is_bart(model.config)) or not model.can_generate():
         raise FaithsumError(
             f"the architecture {name} is not supported: it is not a decoder-only language model or BART"

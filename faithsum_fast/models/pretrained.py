@@ -1,22 +1,57 @@
-"""From a hub name or a folder to a model that the engine can run."""
+"""From a hub name or a folder to a model that the engine can run.
 
+transformers takes seconds to import. It resolves a model's config and builds its tokenizer once, the result is kept
+in the disk cache, and later runs do not import it.
+"""
+
+import json
+import logging
 import os
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
+from importlib.metadata import version
+from importlib.util import find_spec
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
+from faithsum_fast.errors import FaithsumError
 from faithsum_fast.models.base import Model
+from faithsum_fast.models.checkpoint import CheckpointWeights, fetch_weights
+from faithsum_fast.models.disk_cache import DiskCache
 from faithsum_fast.models.info import ModelInfo
-from faithsum_fast.models.loading import choose_device, choose_dtype, load, load_config
+from faithsum_fast.models.layout import Layout
+from faithsum_fast.models.loading import (
+    LORA_REFUSAL,
+    choose_device,
+    choose_dtype,
+    load,
+    load_config,
+    load_generation_config,
+    load_tokenizer,
+    loading,
+    without_weights,
+)
+from faithsum_fast.models.packed_file import PackedWriter
 from faithsum_fast.models.prepare import convert
+from faithsum_fast.models.registry import ARCHITECTURES, architecture_of
 from faithsum_fast.models.sizes import weight_bytes
+from faithsum_fast.models.snapshot import Snapshot
+from faithsum_fast.models.weights import Weights, prepared_parts
+from faithsum_fast.ops.backend import CPU_KERNELS
+from faithsum_fast.ops.buffers import BufferPool
+from faithsum_fast.ops.linear import packing_sample, product_route
+from faithsum_fast.text.tokenizer import StoredTokenizer
+
+CheckSize = Callable[[int, int], None]
+
+_log = logging.getLogger("faithsum_fast")
 
 
 class LoadedModel(NamedTuple):
     model: Model
-    tokenizer: Any
+    tokenizer: Any  # a StoredTokenizer, or transformers' own
     info: ModelInfo
 
     @classmethod
@@ -31,15 +66,89 @@ def load_model(
     dtype: str | torch.dtype | None = None,
     device: str | torch.device | None = None,
     revision: str | None = None,
-    check_size: Callable[[int, int], None] | None = None,
+    check_size: CheckSize | None = None,
 ) -> LoadedModel:
     """`check_size` may refuse the model before any weight is fetched.
 
     It is given the bytes that the loaded model holds, and those that loading it holds on top.
     """
-    place = choose_device(device)
+    name, device = os.fspath(name), choose_device(device)
+    dtype, snapshot = choose_dtype(dtype, device), Snapshot(name, revision)
+    cache, key = DiskCache(snapshot), _description_key(snapshot)
+    description = cached = cache.read_description(key)
+    if description is None:
+        _refuse_lora(snapshot)
+        resolved = load_config(name, snapshot.commit)
+        if architecture_of(resolved) is None:
+            return _load_adapted(snapshot, resolved, dtype, device, check_size)
+        description = _describe(snapshot, resolved)
+        key = _description_key(snapshot) if snapshot.commit else key  # describing it has downloaded more files
+
+    config = SimpleNamespace(**description["config"])
+    architecture = ARCHITECTURES[config.model_type]
     if check_size is not None:
-        config = load_config(os.fspath(name), revision)
-        check_size(*weight_bytes(config, choose_dtype(dtype, place), place.type == "cuda"))
-    loaded = LoadedModel.consuming(*load(name, dtype, place, revision))
-    return loaded._replace(info=replace(loaded.info, revision=revision))
+        check_size(*weight_bytes(config, dtype, device.type == "cuda"))
+    weights, fingerprint = checkpoint_weights(snapshot, cache, config, architecture.layout(config), dtype, device)
+    if cached is None:
+        cache.write_description(key, description)
+    stored = description["tokenizer"]
+    tokenizer = StoredTokenizer(**stored) if stored else load_tokenizer(name, snapshot.commit)
+    info = ModelInfo.from_configs(name, fingerprint, config, description["generation"], tokenizer)
+    return LoadedModel(architecture(config, weights), tokenizer, replace(info, revision=revision))
+
+
+def checkpoint_weights(
+    snapshot: Snapshot, cache: DiskCache, config: Any, layout: Layout, dtype: torch.dtype, device: torch.device
+) -> tuple[Weights, str]:
+    """The prepared weights and their fingerprint, by way of the disk cache where our kernels pack them."""
+    paths = fetch_weights(snapshot, getattr(config, "transformers_weights", None))
+
+    def write(file: PackedWriter) -> None:
+        source = CheckpointWeights(snapshot.name, paths, layout, dtype, device)
+        file.add(prepared_parts(layout, source, BufferPool()))
+        file.finish(source.fingerprint)
+
+    # A GPU uses weights as they are stored, and oneDNN's packed form cannot be saved.
+    if (route := product_route(device, dtype)) in CPU_KERNELS:
+        kind, key = f"{str(dtype).removeprefix('torch.')}.{route}", [snapshot.stamp(paths), asdict(layout)]
+        if found := cache.weights(kind, packing_sample(dtype), key, layout.values(packed=True) * dtype.itemsize, write):
+            return found
+    source = CheckpointWeights(snapshot.name, paths, layout, dtype, device)
+    return Weights(prepared_parts(layout, source)), source.fingerprint
+
+
+def _description_key(snapshot: Snapshot) -> list[object]:
+    # An index of shards is downloaded later, with the weights, and says nothing of the config or the tokenizer.
+    with loading(snapshot.name):
+        stamp = snapshot.stamp(path for path in snapshot.small_files() if not path.name.endswith(".index.json"))
+    return [stamp, version("transformers"), version("tokenizers")]
+
+
+def _describe(snapshot: Snapshot, config: Any) -> dict[str, Any]:
+    """All that a run needs from transformers, as JSON holds it, so that the first run is like every later one."""
+    with loading(snapshot.name):
+        plain = ARCHITECTURES[config.model_type].plain_config(config)
+    generation = vars(load_generation_config(snapshot.name, snapshot.commit))
+    tokenizer = StoredTokenizer.fields_of(load_tokenizer(snapshot.name, snapshot.commit))
+    return json.loads(json.dumps({"config": plain, "generation": generation, "tokenizer": tokenizer}, default=repr))
+
+
+def _refuse_lora(snapshot: Snapshot) -> None:
+    if snapshot.fetch("adapter_config.json") is None:
+        return
+    if find_spec("peft") or snapshot.fetch("config.json") is None:
+        raise FaithsumError(LORA_REFUSAL)
+    # transformers, too, then loads the weights that lie beside the adapter.
+    _log.warning("%s holds a PEFT adapter, which is not applied.", snapshot.name)
+
+
+def _load_adapted(
+    snapshot: Snapshot, config: Any, dtype: torch.dtype, device: torch.device, check_size: CheckSize | None
+) -> LoadedModel:
+    from faithsum_fast.models.adapter import refuse_weightless
+
+    refuse_weightless(without_weights(config, dtype))
+    if check_size is not None:
+        check_size(*weight_bytes(config, dtype, device.type == "cuda"))
+    loaded = LoadedModel.consuming(*load(snapshot.name, dtype, device, snapshot.commit))
+    return loaded._replace(info=replace(loaded.info, revision=snapshot.revision))

@@ -7,26 +7,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, BartConfig, BartForConditionalGeneration
+from transformers import AutoModelForSeq2SeqLM, BartForConditionalGeneration
 from transformers.modeling_outputs import Seq2SeqLMOutput
 
 from faithsum_fast.errors import FaithsumError
+from faithsum_fast.models.prom_config import PromConfig
 from faithsum_fast.ops.copy import Sources, copy_mixture
 
-FORMAT = 1  # of a checkpoint; see docs/prom.md
-MECHANISMS = ("prom", "pointer-generator")
-MIXTURES = ("logits", "probabilities")
 OPEN_GATE_BIAS = 10.0  # 1 − σ(10) is 5e-5: too little to change a token, and enough for Adam to learn from
 IGNORED = -100  # a label at padding
-
-
-class PromConfig(BartConfig):
-    model_type = "faithsum_prom"
-
-    prom_format: int = FORMAT
-    mechanism: str = "prom"
-    mixture: str = "logits"
-    copy_loss_weight: float = 1.0
 
 
 class PromForConditionalGeneration(BartForConditionalGeneration):
@@ -34,12 +23,7 @@ class PromForConditionalGeneration(BartForConditionalGeneration):
     supports_gradient_checkpointing = False  # the copy mechanism reads states from inside the last layer
 
     def __init__(self, config: PromConfig) -> None:
-        if config.prom_format > FORMAT:
-            raise FaithsumError(
-                f"the checkpoint has PROM format {config.prom_format}: upgrade faithsum_fast to read it"
-            )
-        if config.mechanism not in MECHANISMS or config.mixture not in MIXTURES:
-            raise FaithsumError(f"mechanism must be one of {MECHANISMS} and mixture one of {MIXTURES}")
+        config.refuse_unknown()
         if config.decoder_layerdrop:
             raise FaithsumError("PROM needs its last decoder layer at every step: set decoder_layerdrop to 0")
         super().__init__(config)
@@ -155,5 +139,4 @@ class PromForConditionalGeneration(BartForConditionalGeneration):
         return scores.masked_fill(~mask.bool()[:, None, None], -math.inf).softmax(-1).mean(2)
 
 
-AutoConfig.register(PromConfig.model_type, PromConfig)
 AutoModelForSeq2SeqLM.register(PromConfig, PromForConditionalGeneration)

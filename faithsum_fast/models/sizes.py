@@ -5,12 +5,14 @@ from typing import Any
 import torch
 
 from faithsum_fast.models.base import ModelConfig, context_of, has_long_rope
-from faithsum_fast.models.llama import is_llama_like
 from faithsum_fast.models.loading import DTYPES, without_weights
+from faithsum_fast.models.registry import architecture_of
 
 
 def weight_bytes(config: Any, dtype: torch.dtype, on_gpu: bool) -> tuple[int, int]:
     """What the loaded model holds, and what loading it holds on top of that."""
+    if architecture := architecture_of(config):  # these are read a layer at a time
+        return architecture.layout(config).values(packed=not on_gpu) * dtype.itemsize, 0
     model = without_weights(config, dtype)
     count = sum(parameter.numel() for parameter in model.parameters())
     if on_gpu:
@@ -18,7 +20,7 @@ def weight_bytes(config: Any, dtype: torch.dtype, on_gpu: bool) -> tuple[int, in
     head = model.get_output_embeddings().weight
     packed_twice = head.numel() if head is model.get_input_embeddings().weight else 0
     stored = DTYPES.get(str(config.dtype).removeprefix("torch."), dtype)
-    unpacked = 0 if is_llama_like(model) else count * dtype.itemsize  # the others cannot be consumed
+    unpacked = count * dtype.itemsize  # the adapter keeps transformers' modules beside the packed weights
     converted = 0 if stored == dtype else count * stored.itemsize
     return (count + packed_twice) * dtype.itemsize, max(unpacked, converted - packed_twice * dtype.itemsize)
 

@@ -1,14 +1,17 @@
 """Matrix products on weights that are prepared once."""
 
+import math
+import zlib
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from faithsum_fast.ops.backend import CPU_KERNELS, backend_for, float_dtype, native, require, run_native
-from faithsum_fast.ops.buffers import output_like
+from faithsum_fast.ops.buffers import BufferPool, output_like
 
 
 def product_route(device: torch.device, dtype: torch.dtype) -> str:
@@ -27,27 +30,50 @@ def free_rows(device: torch.device) -> int:
     return kernels.tile_rows if kernels else 0
 
 
+class Packed(NamedTuple):
+    """All that a product on our CPU kernels consists of, so that it can be stored and restored."""
+
+    route: str
+    panels: Tensor  # [panels, inputs rounded up to even, panel width]
+    bias: Tensor | None  # [outputs] in fp32
+    inputs: int
+    widths: list[int]  # the outputs of each layer
+    float_out: bool
+
+
 class Linear:
     """x·Wᵀ + b for one or more layers that read the same input.
 
-    On the CPU the layers are joined and packed into a private copy. On a GPU the caller's weights are used in place.
+    On the CPU it owns a packed copy of the joined layers. On a GPU the caller's weights are used in place.
     """
 
-    def __init__(self, *layers: tuple[Tensor, Tensor | None], float_out: bool = False) -> None:
+    def __init__(
+        self, *layers: tuple[Tensor, Tensor | None], float_out: bool = False, pool: BufferPool | None = None
+    ) -> None:
         """Each layer is (weight [outputs, inputs], bias [outputs] or None).
 
-        `float_out` returns fp32 where the product is summed in it anyway, which saves a rounding.
+        `float_out` returns fp32 where the product is summed in it anyway, which saves a rounding. A `pool` lends the
+        memory for packing, which saves page faults when many products are made and dropped in turn.
         """
         first = layers[0][0]
         self.dtype, self.device, self.inputs = float_dtype("weight", first), first.device, first.shape[1]
         self.widths = [len(weight) for weight, _ in layers]
         self.nbytes = sum(weight.nbytes for weight, _ in layers)
         self.route = product_route(self.device, self.dtype)
+        self.packed: Packed | None = None
         if self.route == "torch":
             self._multiply = partial(linear_twin, layers=layers)
             return
         outputs = sum(self.widths)
-        weight = (torch.cat([weight for weight, _ in layers]) if len(layers) > 1 else first).detach().contiguous()
+
+        def empty(*shape: int) -> Tensor:
+            if pool is None:
+                return first.new_empty(shape)
+            return pool.take(math.prod(shape) * first.itemsize).view(first.dtype).view(shape)
+
+        weight = first.detach().contiguous()
+        if len(layers) > 1:
+            weight = torch.cat([each.detach() for each, _ in layers], out=empty(outputs, self.inputs))
         require("weight", weight, (outputs, self.inputs), self.dtype, self.device)
         bias = None
         if any(bias is not None for _, bias in layers):
@@ -57,19 +83,26 @@ class Linear:
             packed = torch.ops.mkldnn._reorder_linear_weight(weight, None)
             self._multiply = partial(_onednn_product, packed=packed, bias=bias, widths=self.widths)
         else:
-            panel = CPU_KERNELS[self.route].panel_width
-            packed = weight.new_empty(-(-outputs // panel), self.inputs + self.inputs % 2, panel)
+            packed = empty(*_panels_shape(self.route, outputs, self.inputs))
             run_native(
                 self.route, "pack", self.dtype, weight=weight, packed=packed, outputs=outputs, inputs=self.inputs
             )
-            self._multiply = partial(
-                _native_product,
-                route=self.route,
-                packed=packed,
-                bias=None if bias is None else bias.float(),
-                widths=self.widths,
-                float_out=float_out,
-            )
+            bias = None if bias is None else bias.float()
+            self.packed = Packed(self.route, packed, bias, self.inputs, self.widths, float_out)
+            self._multiply = partial(_native_product, packed=self.packed)
+
+    @classmethod
+    def from_packed(cls, packed: Packed) -> "Linear":
+        """Uses another Linear's packed weights in place."""
+        linear, panels, outputs = cls.__new__(cls), packed.panels, sum(packed.widths)
+        linear.dtype, linear.device = float_dtype("panels", panels), torch.device("cpu")
+        require("panels", panels, _panels_shape(packed.route, outputs, packed.inputs), linear.dtype, linear.device)
+        if packed.bias is not None:
+            require("bias", packed.bias, (outputs,), torch.float32, linear.device)
+        linear.route, linear.inputs, linear.widths, linear.packed = packed.route, packed.inputs, packed.widths, packed
+        linear.nbytes = outputs * packed.inputs * panels.itemsize
+        linear._multiply = partial(_native_product, packed=packed)
+        return linear
 
     def each(self, x: Tensor) -> Sequence[Tensor]:
         """x [rows, inputs] gives one [rows, outputs] per layer; their rows may be strided."""
@@ -79,6 +112,19 @@ class Linear:
     def __call__(self, x: Tensor) -> Tensor:
         (out,) = self.each(x)
         return out
+
+
+def packing_sample(dtype: torch.dtype) -> int:
+    """A checksum of one fixed matrix when packed. If the kernels' layout changes, so does this."""
+    matrix = (torch.arange(96 * 334, device="cpu") % 251).to(dtype).view(96, 334)
+    packed = Linear((matrix, None)).packed
+    assert packed is not None
+    return zlib.crc32(packed.panels.view(torch.uint8).numpy().data)
+
+
+def _panels_shape(route: str, outputs: int, inputs: int) -> tuple[int, int, int]:
+    width = CPU_KERNELS[route].panel_width
+    return -(-outputs // width), inputs + inputs % 2, width
 
 
 def linear_twin(x: Tensor, layers: Sequence[tuple[Tensor, Tensor | None]]) -> Sequence[Tensor]:
@@ -93,14 +139,13 @@ def _onednn_product(x: Tensor, packed: Tensor, bias: Tensor | None, widths: list
     return _split(torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], ""), widths)
 
 
-def _native_product(
-    x: Tensor, route: str, packed: Tensor, bias: Tensor | None, widths: list[int], float_out: bool
-) -> Sequence[Tensor]:
+def _native_product(x: Tensor, packed: Packed) -> Sequence[Tensor]:
+    route, panels, bias, _, widths, float_out = packed
     (rows, inputs), outputs = x.shape, sum(widths)
     out = output_like(x, (rows, outputs), torch.float32 if float_out else x.dtype)
     if rows:
         run_native(
             route, "linear", x.dtype,
-            x=x, packed=packed, bias=bias, out=out, rows=rows, outputs=outputs, inputs=inputs, float_out=float_out,
+            x=x, packed=panels, bias=bias, out=out, rows=rows, outputs=outputs, inputs=inputs, float_out=float_out,
         )  # fmt: skip
     return _split(out, widths)

@@ -4,7 +4,6 @@ from bisect import bisect_right
 from functools import cached_property
 
 import torch
-from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from faithsum_fast.engine.limits import Limits
 from faithsum_fast.engine.store import size_on_gpu
@@ -52,6 +51,8 @@ class Estimator:
 
     @cached_property
     def _checker_bytes(self) -> int:
+        from transformers import AutoConfig, AutoModelForSequenceClassification
+
         with loading(self._plan.checker), torch.device("meta"):
             model = AutoModelForSequenceClassification.from_config(AutoConfig.from_pretrained(self._plan.checker))
         copies = 1 if self._plan.on_gpu else 2  # the packed weights, beside the file's

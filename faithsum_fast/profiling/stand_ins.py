@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from faithsum_fast.methods.calibrating import bundled_documents
+from faithsum_fast.text.chat import ChatEncoder
 
 END_TOKEN = 2
 TEMPLATE = (
@@ -55,5 +56,5 @@ def small_tokenizer(size: int = 600) -> Any:
 
 def document_of_length(tokenizer: Any, tokens: int) -> str:
     """The samples, repeated as often as it takes."""
-    ids = tokenizer(" ".join(_articles()) + " ", add_special_tokens=False, verbose=False).input_ids
+    ids = ChatEncoder(tokenizer).encode_reply(" ".join(_articles()) + " ").ids
     return tokenizer.decode((ids * (1 + tokens // len(ids)))[:tokens])

@@ -11,6 +11,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.text.sentences import Range
+from faithsum_fast.text.tokenizer import StoredTokenizer
 
 _PLACEHOLDER = "\ue000message\ue000"
 _MARKUP = re.compile(r"<.+>|\[.+\]")  # added tokens such as <think> steer a model without being marked special
@@ -37,11 +38,13 @@ def _check_unicode(*texts: str) -> None:
 
 
 class ChatEncoder:
+    """Owns the way from a message to a prompt's tokens and their places in the text, and back from tokens to text."""
+
     def __init__(self, tokenizer: Any, **template_options: Any) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise FaithsumError(f"{type(tokenizer).__name__} gives no character offsets: use a fast tokenizer")
         self.tokenizer, self._template_options = tokenizer, template_options
-        self._plain = self._copy()
+        self._plain = tokenizer.backend_tokenizer if isinstance(tokenizer, StoredTokenizer) else self._copy()
         self._controls = {
             index: token
             for index, token in self._plain.get_added_tokens_decoder().items()

@@ -9,6 +9,7 @@ from functools import cache
 from itertools import accumulate, chain
 from typing import Any
 
+from faithsum_fast.text.punkt import punkt
 from faithsum_fast.text.wrapping import soft_breaks
 
 Range = tuple[int, int]  # start and end, the end exclusive
@@ -29,11 +30,10 @@ _MARKER = re.compile(r"[#>*_+•\s-]*(?:\d{1,3}(?:\.\d{1,3})*|[a-z]|[ivx]{2,4}|[
 
 @cache
 def splitter() -> Any:
-    from nltk.tokenize.punkt import PunktParameters, PunktSentenceTokenizer  # too slow to import for --help
-
-    parameters = PunktParameters()
+    module = punkt()
+    parameters = module.PunktParameters()
     parameters.abbrev_types, parameters.sent_starters = set(_ABBREVIATIONS.split()), set(_SENTENCE_STARTERS.split())
-    return PunktSentenceTokenizer(parameters)
+    return module.PunktSentenceTokenizer(parameters)
 
 
 def split_sentences(text: str, by_line: bool = False) -> list[Range]:

@@ -15,8 +15,8 @@ from faithsum_fast.engine import replay
 from faithsum_fast.engine.limits import Limits
 from faithsum_fast.engine.loop import Run
 from faithsum_fast.engine.requests import Generate, Rule, Score, Search
-from faithsum_fast.models.llama import Llama
 from faithsum_fast.models.prepare import prepare
+from faithsum_fast.models.registry import from_module
 from faithsum_fast.ops.attention_plan import Pooling
 from faithsum_fast.ops.backend import TRITON, use_backend
 from tests.support import tiny_bart, tiny_model
@@ -133,7 +133,7 @@ def test_a_step_reads_no_device_value_with_triton():
         return torch.full(tensor.shape, 99, dtype=tensor.dtype)
 
     with use_backend(TRITON), around_launch(guard), counted_replays() as repeats:
-        model = Llama(tiny_model("llama", torch.float16).to("cuda" if on_gpu else "meta"))
+        model = from_module(tiny_model("llama", torch.float16).to("cuda" if on_gpu else "meta"))
         requests = list(mixed_requests(model, random.Random(1), 6))
         if on_gpu:
             results = run(model, requests, overhead_rows=0)

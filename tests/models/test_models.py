@@ -140,6 +140,6 @@ def test_hub_refusals(monkeypatch, error, message):
     def refuse(*_, **__):
         raise error("401", response=Mock(status_code=401, headers={}))
 
-    monkeypatch.setattr("transformers.utils.hub.hf_hub_download", refuse)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
     with pytest.raises(FaithsumError, match=message):
         Summarizer.from_pretrained("some-lab/some-model")

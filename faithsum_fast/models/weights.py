@@ -1,0 +1,82 @@
+"""Where weights come from, and how they become the tensors and products that a forward pass uses."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from faithsum_fast.errors import FaithsumError
+from faithsum_fast.models.layout import Layout
+from faithsum_fast.ops.buffers import BufferPool, discard
+from faithsum_fast.ops.linear import Linear
+
+Part = Tensor | Linear
+
+
+class WeightSource(ABC):
+    """Hands out a model's tensors by name, in the dtype and on the device that it will run in."""
+
+    @abstractmethod
+    def __contains__(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def read(self, name: str) -> Tensor:
+        """Tied names give the same object."""
+
+    def packed(self, name: str) -> None:  # noqa: B027
+        """Says that this matrix has been copied, and will not be read again."""
+
+
+class ModuleWeights(WeightSource):
+    """A loaded transformers model. It owns nothing: the tensors share the model's memory."""
+
+    def __init__(self, module: Any, consume: bool = False) -> None:
+        """With `consume`, each matrix is given up as soon as it is packed, and the model is useless afterwards."""
+        named = dict(module.named_parameters(remove_duplicate=False))
+        detached = {id(parameter): parameter.detach() for parameter in named.values()}
+        self._tensors = {name: detached[id(parameter)] for name, parameter in named.items()}
+        self._tensors |= {name: buffer.to(module.dtype) for name, buffer in module.named_buffers(recurse=False)}
+        self._consume, self._users = consume, Counter(tensor.data_ptr() for tensor in self._tensors.values())
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def read(self, name: str) -> Tensor:
+        if name not in self._tensors:
+            raise FaithsumError(f"it has no weights for {name}")
+        return self._tensors[name]
+
+    def packed(self, name: str) -> None:
+        if self._consume and self._users[self._tensors[name].data_ptr()] == 1:
+            discard(self._tensors[name])
+
+
+def prepared_parts(layout: Layout, source: WeightSource, pool: BufferPool | None = None) -> Iterator[tuple[str, Part]]:
+    """Reads and packs one part at a time, so that the whole model is never held twice."""
+    for name in layout.tensors:
+        yield name, source.read(name)
+    for key, product in layout.products.items():
+        linear = Linear(
+            *((source.read(w), source.read(b).flatten() if b in source else None) for w, b in product.layers),
+            float_out=product.float_out,
+            pool=pool,
+        )
+        for weight, _ in product.layers if linear.route != "torch" else ():
+            source.packed(weight)
+        yield key, linear
+
+
+class Weights:
+    """Owns a model's prepared parts, under the names that its Layout gave them."""
+
+    def __init__(self, parts: Iterable[tuple[str, Part]]) -> None:
+        named = dict(parts)
+        self.tensors = {name: part for name, part in named.items() if isinstance(part, Tensor)}
+        self.products = {key: part for key, part in named.items() if isinstance(part, Linear)}
+        first = next(iter(self.products.values()))
+        self.dtype: torch.dtype = first.dtype
+        self.device: torch.device = first.device
+        self.nbytes = sum({id(part): part.nbytes for part in named.values()}.values())
