@@ -25,17 +25,20 @@ class Options:
     batch_size: int | None
     memory: Budget
     speculate: bool
+    input_thread: bool  # whether an iterator of rows may be read in a thread of its own
 
     @classmethod
     def parse(cls, task: Task, keywords: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> "Options":
         """A keyword that is None or missing takes its default, or its value in the `stored` settings of a result."""
         rest = dict(keywords)
         columns, quotas = take_columns(rest), {name: rest.pop(name, None) for name in task.quotas}
-        batch_size, memory, speculate = quotas["batch_size"], Budget.of(quotas["memory"]), quotas.get("speculate")
+        batch_size, memory = quotas["batch_size"], Budget.of(quotas["memory"])
+        switches = {name: quotas.get(name) for name in ("speculate", "input_thread")}
         if batch_size is not None:
             check_count("batch_size", batch_size, 1)
-        if not isinstance(speculate, bool | None):
-            raise FaithsumError(f"speculate must be True or False, not {speculate!r}")
+        for name, value in switches.items():
+            if not isinstance(value, bool | None):
+                raise FaithsumError(f"{name} must be True or False, not {value!r}")
         inherited = {name: value for name, value in (stored or {}).items() if name in task.settings}
         heads = inherited.pop("heads", None)  # a result holds the heads themselves, and the setting names a file
         if heads is not None:
@@ -46,9 +49,8 @@ class Options:
             settings.check_lengths()
         task.check(settings)
         heads = None if "heads" in given else heads
-        return cls(
-            task, settings, given, frozenset(inherited), heads, columns, batch_size, memory, speculate is not False
-        )
+        switched = {name: value is not False for name, value in switches.items()}
+        return cls(task, settings, given, frozenset(inherited), heads, columns, batch_size, memory, **switched)
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Settings:
         """The settings, with a model's own defaults for those that were neither given nor stored."""

@@ -1,22 +1,26 @@
 """The public class for summarising and citing."""
 
+import asyncio
+import gc
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, overload
+from typing import Any, Self, overload
+from weakref import WeakKeyDictionary
 
 import torch
 
 from faithsum_fast.attribution.heads import Calibration
-from faithsum_fast.engine.loop import Run
+from faithsum_fast.engine.config import Quota
+from faithsum_fast.engine.engine import Engine
+from faithsum_fast.engine.ordered import in_order
+from faithsum_fast.engine.shared import engine_for, release
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.kvcache.budget import Budget
 from faithsum_fast.methods.preparing import PreparedMethod, Preparer
 from faithsum_fast.methods.settings import DEFAULT_MODEL
 from faithsum_fast.methods.sharing import together
 from faithsum_fast.methods.tasks import CITE, SUMMARIZE
-from faithsum_fast.models.base import Model
 from faithsum_fast.models.info import ModelInfo
-from faithsum_fast.models.prepare import prepare
 from faithsum_fast.models.pretrained import LoadedModel, load_model
 from faithsum_fast.options import Options
 from faithsum_fast.results.summary import Summary
@@ -26,13 +30,19 @@ Row = str | Mapping[str, Any]
 
 
 class Summarizer:
-    """Summarises documents with a language model. The options are listed in docs/usage.md."""
+    """Summarises documents with a language model. The options are listed in docs/usage.md.
 
+    It owns an engine, or shares that of a user's model. Calls from any thread join one batch and one cache.
+    """
+
+    _source: Any  # our own engine, a user's model, or None once closed
     _info: ModelInfo  # of a model that we loaded ourselves
+    _preparer: Preparer
+    _calls: WeakKeyDictionary[Quota, Engine]  # for `close` to end
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         """Takes a loaded transformers model, which stays usable and unchanged. Later changes to it are followed."""
-        prepare(model)
+        engine_for(model)
         self._set_up(model, tokenizer)
 
     @classmethod
@@ -70,57 +80,118 @@ class Summarizer:
 
         Takes a document and its summary, or rows that each have a `summary`, as `summarize` takes them.
         """
-        if summary is not None:
-            if not isinstance(document, str | Mapping):
-                raise FaithsumError("`summary` goes with one document; for several, give each row its own `summary`")
-            document = {**({"document": document} if isinstance(document, str) else document), "summary": summary}
-        return self._run(document, Options.parse(CITE, options))
+        return self._run(_with_summary(document, summary), Options.parse(CITE, options))
 
-    def _set_up(self, model: Any, tokenizer: Any) -> None:
-        self._source, self._preparer = model, Preparer(tokenizer)
+    async def summarize_async(self, document: Row, method: str | None = None, **options: Any) -> Summary:
+        """`summarize` for one text or row. Cancelling the task frees its place in the batch."""
+        return await self._run_async(document, Options.parse(SUMMARIZE, options | {"method": method}))
 
-    def _model(self) -> tuple[Model, ModelInfo]:
+    async def cite_async(self, document: Row, summary: str | None = None, **options: Any) -> Summary:
+        """`cite` for one text or row."""
+        return await self._run_async(_with_summary(document, summary), Options.parse(CITE, options))
+
+    def clear_cache(self) -> None:
+        """Forgets the documents of earlier calls, and gives back the memory that they took."""
+        self._engine()[0].clear_cache()
+
+    def close(self) -> None:
+        """Ends its unfinished calls and gives back all memory, the weights included. A user's model stays usable."""
+        if self._source is None:
+            return
+        while self._calls:
+            quota, engine = self._calls.popitem()
+            engine.close(quota)
+            del engine
+        if isinstance(self._source, Engine):
+            self._source.clear_cache()
+        else:
+            release(self._source)
+        self._source = None
+        del self._preparer
+        gc.collect()  # transformers' modules and tracebacks hold weights in cycles
+        torch.cuda.empty_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_calls"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _calls=WeakKeyDictionary())
+
+    def _set_up(self, source: Any, tokenizer: Any) -> None:
+        self._source, self._preparer = source, Preparer(tokenizer)
+        self._calls = WeakKeyDictionary[Quota, Engine]()
+
+    def _engine(self) -> tuple[Engine, ModelInfo]:
         """A user's own model is looked at again on each call, since it may have changed."""
-        if isinstance(self._source, Model):
-            return self._source, self._info
-        return prepare(self._source), ModelInfo.of(self._source, self._preparer.encoder.tokenizer)
+        if (source := self._source) is None:
+            raise Quota.closing()
+        if isinstance(source, Engine):
+            return source, self._info
+        return engine_for(source), ModelInfo.of(source, self._preparer.encoder.tokenizer)
 
     def _run(self, items: Any, options: Options) -> Summary | Iterator[Summary]:
-        single = isinstance(items, str | Mapping)
-        if not single and (isinstance(items, bytes) or not isinstance(items, Iterable)):
+        if isinstance(items, str | Mapping):
+            method = prepare_method(self, options)
+            return _raising(method.engine.run(method.recipe(items, 0), method.quota))
+        if isinstance(items, bytes) or not isinstance(items, Iterable):
             raise FaithsumError(f"expected a text, a row or an iterable of them, not {type(items).__name__}")
-        results = prepare_method(self, options).results([items] if single else items)
-        if not single:
-            return results
-        (result,) = results
-        if result.error is not None:
-            raise FaithsumError(result.error)
-        return result
+        return prepare_method(self, options).results(items)
+
+    async def _run_async(self, item: Any, options: Options) -> Summary:
+        if not isinstance(item, str | Mapping):
+            raise FaithsumError(f"expected a text or a row, not {type(item).__name__}: for several, use asyncio.gather")
+        method = await asyncio.to_thread(prepare_method, self, options)  # it may load a checker or calibrate
+        return _raising(await method.engine.run_async(method.recipe(item, 0), method.quota))
+
+
+def _raising(result: Summary) -> Summary:
+    if result.error is not None:
+        raise FaithsumError(result.error)
+    return result
+
+
+def _with_summary(document: Any, summary: str | None) -> Any:
+    if summary is None:
+        return document
+    if not isinstance(document, str | Mapping):
+        raise FaithsumError("`summary` goes with one document; for several, give each row its own `summary`")
+    return {**({"document": document} if isinstance(document, str) else document), "summary": summary}
 
 
 def owning(loaded: LoadedModel, kind: type[Summarizer] = Summarizer) -> Summarizer:
     """A summariser that holds our own model, and no transformers model beside it."""
     summarizer = kind.__new__(kind)
-    summarizer._set_up(loaded.model, loaded.tokenizer)
+    summarizer._set_up(Engine(loaded.model), loaded.tokenizer)
     summarizer._info = loaded.info
     return summarizer
 
 
 def prepare_method(summarizer: Summarizer, options: Options) -> PreparedMethod:
-    return summarizer._preparer.prepare(*summarizer._model(), options)
+    engine, info = summarizer._engine()
+    method = summarizer._preparer.prepare(engine, info, options)
+    summarizer._calls[method.quota] = engine
+    return method
 
 
 def calibrate(summarizer: Summarizer, documents: Iterable[Document] | None, memory: str | Budget | None) -> Calibration:
     """On the bundled documents, if none are given."""
-    return summarizer._preparer.calibrate(*summarizer._model(), documents, Budget.of(memory))
+    return summarizer._preparer.calibrate(*summarizer._engine(), documents, Budget.of(memory))
 
 
 def summarize_variants(
     summarizer: Summarizer, rows: Iterable[Any], variants: Sequence[Options], numbers: Iterable[int] | None = None
 ) -> Iterator[list[Summary]]:
     """For each row, a Summary for each variant. They share drafts and the cache. `numbers` are ids for the rows."""
-    model, info = summarizer._model()
-    methods = [summarizer._preparer.prepare(model, info, variant) for variant in variants]
+    engine, info = summarizer._engine()
+    methods = [summarizer._preparer.prepare(engine, info, variant) for variant in variants]
     numbered = enumerate(rows) if numbers is None else zip(numbers, rows, strict=True)
-    recipes = (together([method.recipe(row, index) for method in methods]) for index, row in numbered)
-    return iter(Run(model, recipes, min((method.limits for method in methods), key=lambda each: each.cache_tokens)))
+    quota = min((method.quota for method in methods), key=lambda each: each.cache_tokens)
+    return in_order(
+        engine, quota, numbered, lambda item, _: together([each.recipe(item[1], item[0]) for each in methods])
+    )

@@ -11,6 +11,7 @@ from huggingface_hub import constants
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from faithsum_fast.attribution import heads
+from faithsum_fast.engine.engine import Engine
 from faithsum_fast.ops.backend import CPU_KERNELS, TRITON, use_backend
 from faithsum_fast.profiling.stand_ins import small_tokenizer
 from tests.support import SMOL, tiny_model
@@ -25,6 +26,13 @@ def private_calibrations(tmp_path_factory):
         patch.setenv("FAITHSUM_CACHE", str(tmp_path_factory.mktemp("packed")))  # subprocesses inherit this
         patch.setattr(heads, "stored", lambda fingerprint: stored(fingerprint) or stand_in)
         yield stored
+
+
+@pytest.fixture(autouse=True)
+def empty_caches():
+    """Models are shared between tests, and a prefix from another test would hide work from this one."""
+    for engine in list(Engine.alive):
+        engine.clear_cache()
 
 
 @pytest.fixture

@@ -1,11 +1,16 @@
 import json
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.resources import files
 from unittest.mock import patch
 
 import torch
 
-from faithsum_fast.engine.replay import Replayer
+from faithsum_fast.engine.config import EngineConfig, Quota
+from faithsum_fast.engine.engine import Engine
+from faithsum_fast.engine.ordered import in_order
+from faithsum_fast.engine.replay import Recordings
+from faithsum_fast.engine.shared import engine_for
 from faithsum_fast.profiling.random_models import TINY, TINY_BART, random_model
 from faithsum_fast.profiling.stand_ins import END_TOKEN, LLAMA3_ROPE
 from faithsum_fast.reference.agreement import SCORE_TOLERANCE, score_error, verdict
@@ -92,11 +97,24 @@ def assert_agrees(result, expected, source="attention"):
 @contextmanager
 def recorded_steps():
     """The steps as the engine plans them, before any padding."""
-    steps, forward = [], Replayer.forward
+    steps, forward = [], Recordings.forward
 
     def record(self, step):
         steps.append(step)
         return forward(self, step)
 
-    with patch.object(Replayer, "forward", record):
+    with patch.object(Recordings, "forward", record):
         yield steps
+
+
+def prepare(model):
+    return engine_for(model).model
+
+
+def new_engine(model, **config):
+    return Engine(model, replace(EngineConfig.of(model), **config))
+
+
+def run_on(engine, recipes, cache_tokens=10**6):
+    quota = Quota(engine.config.batch_size, cache_tokens)
+    return list(in_order(engine, quota, recipes, lambda recipe, _: recipe))

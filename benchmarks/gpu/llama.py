@@ -15,8 +15,8 @@ from benchmarks.harness.articles import SAMPLES, read_articles
 from benchmarks.harness.floor import Pass, Sizes, least_work
 from benchmarks.harness.machine import measure_rates, seconds_of
 from faithsum_fast import Summarizer, Summary, generate
-from faithsum_fast.engine.limits import Limits
-from faithsum_fast.models.prepare import prepare
+from faithsum_fast.engine.replay import Recordings
+from faithsum_fast.engine.shared import engine_for
 from faithsum_fast.profiling.random_models import TINY, random_model
 from faithsum_fast.profiling.stand_ins import LLAMA_8B, small_tokenizer
 from faithsum_fast.reference.agreement import SCORE_TOLERANCE, score_error, verdict
@@ -54,8 +54,7 @@ def _summarize(summarizer: Summarizer, texts: Sequence[str], new_tokens: int, **
 
 @contextmanager
 def no_replay() -> Iterator[None]:
-    usual = Limits.of
-    with patch.object(Limits, "of", lambda *args, **options: replace(usual(*args, **options), recorded_rows=0)):
+    with patch.object(Recordings, "forward", Recordings._eagerly):
         yield
 
 
@@ -132,7 +131,7 @@ def time_many_documents(device: torch.device, tiny: bool) -> None:
 
     matrix, bandwidth = (max(rates[kind].values()) for kind in ("matrix", "bandwidth"))
     work = least_work(
-        Sizes.of(model), list(map(passes, texts, results)), new_tokens, Limits.of(prepare(model)).batch_size
+        Sizes.of(model), list(map(passes, texts, results)), new_tokens, engine_for(model).config.batch_size
     )
     floor = work.seconds(matrix, bandwidth)
     print(f"floor: {floor:.1f} s, at {matrix / 1e12:.0f} TFLOP/s and {bandwidth / 1e9:.0f} GB/s")

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from faithsum_fast.engine.engine import Engine
 from faithsum_fast.ops.backend import backend_for
 from faithsum_fast.ops.linear import Linear
 from faithsum_fast.profiling.meter import reset_resident_peak, resident_peak, wait_for_device
@@ -32,7 +33,14 @@ def hardware(device: torch.device) -> dict[str, Any]:
     }
 
 
+def empty_caches() -> None:
+    """So that no timed round finds a document that an earlier one encoded."""
+    for engine in list(Engine.alive):
+        engine.clear_cache()
+
+
 def seconds_of(work: Callable[[], Any]) -> float:
+    empty_caches()
     wait_for_device()
     start = time.perf_counter()
     work()

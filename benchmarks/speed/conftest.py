@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.harness.articles import read_articles
 from benchmarks.harness.floor import Work
-from benchmarks.harness.machine import measure_rates, peak_memory, wait_for_device
+from benchmarks.harness.machine import empty_caches, measure_rates, peak_memory, wait_for_device
 from benchmarks.harness.options import OPTIONS
 from benchmarks.harness.recorder import FIGURES, Recorder
 from benchmarks.harness.results import Results
@@ -146,6 +146,7 @@ def timed(benchmark: Any, figures: Figures) -> Timer:
             return result
 
         if unit != "call":  # kernels leave no cycles, and a collection takes longer than they do
+            empty_caches()
             gc.collect()
         with peak_memory(figures):
             result = benchmark.pedantic(finished, rounds=1)

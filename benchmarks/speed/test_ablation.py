@@ -10,7 +10,7 @@ import pytest
 from benchmarks.harness.articles import spread_of
 from benchmarks.speed.conftest import Timer
 from faithsum_fast import Summarizer
-from faithsum_fast.engine.cache import PrefixCache
+from faithsum_fast.kvcache.radix import RadixCache
 from faithsum_fast.ops.backend import TWIN, use_backend
 from faithsum_fast.reference.methods import SAME_WORK
 
@@ -25,14 +25,14 @@ def packed(pytestconfig: pytest.Config) -> Summarizer:
 
 @contextmanager
 def no_cache_sharing() -> Iterator[None]:
-    lease, reused = PrefixCache.lease, []
+    lease, reused = RadixCache.lease, []
 
-    def private_lease(cache: PrefixCache, shared: Sequence[int], private: int, origin: int = 0) -> Any:
-        if granted := lease(cache, (), len(shared) + private, origin):
-            reused.append(granted.reused)
+    def private_lease(cache: RadixCache, shared: Sequence[int], private: int, origin: int, end: int) -> Any:
+        if granted := lease(cache, (), len(shared) + private, origin, end):
+            reused.append(granted.computed)
         return granted
 
-    with patch.object(PrefixCache, "lease", private_lease):
+    with patch.object(RadixCache, "lease", private_lease):
         yield
     assert set(reused) == {0}, "the engine got round the patch"
 

@@ -15,7 +15,7 @@ from benchmarks.harness.kernel_cases import kernel_cases
 from benchmarks.harness.machine import seconds_of
 from benchmarks.harness.ratios import TWIN
 from benchmarks.speed.conftest import Figures, Timer
-from faithsum_fast.models.prepare import prepare
+from faithsum_fast.engine.shared import engine_for
 from faithsum_fast.ops.linear import Linear
 from faithsum_fast.profiling.random_models import TINY
 
@@ -49,7 +49,7 @@ NAMES = [name for name, _ in kernels_at(TINY, torch.float32, torch.device("cpu")
 @pytest.fixture(scope="module")
 def setting(pytestconfig: pytest.Config, loaded: tuple[Any, Any]) -> tuple[Any, ...]:
     """The arguments of `kernels_at`."""
-    model = prepare(loaded[0])
+    model = engine_for(loaded[0]).model
     shape = {
         "num_attention_heads": model.config.heads,
         "num_key_value_heads": model.config.kv_heads,

@@ -10,11 +10,10 @@ from benchmarks.harness.ratios import SPECULATION_BATCHES
 from benchmarks.speed.conftest import Timer
 from faithsum_fast import Summarizer
 from faithsum_fast.attribution.attention import head_weights
-from faithsum_fast.engine.limits import Limits
-from faithsum_fast.engine.loop import Run
+from faithsum_fast.engine.ordered import in_order
 from faithsum_fast.engine.requests import Generate, Recipe
+from faithsum_fast.engine.shared import engine_for
 from faithsum_fast.models.info import end_tokens
-from faithsum_fast.models.prepare import prepare
 from faithsum_fast.ops.attention_plan import Pooling
 from faithsum_fast.reference.methods import SAME_WORK
 from faithsum_fast.text.chat import ChatEncoder
@@ -74,17 +73,17 @@ def test_cost_over_plain(
     encoder, wording, ends = ChatEncoder(loaded[1], enable_thinking=False), STYLES["brief"], end_tokens(*loaded)
 
     def pooled_drafts() -> Iterator[list[int]]:
-        model = prepare(loaded[0])
-        weights = head_weights(model.config, "all")
+        engine = engine_for(loaded[0])
+        weights = head_weights(engine.model.config, "all")
 
-        def draft(text: str) -> Recipe[list[int]]:
+        def draft(text: str, _: int) -> Recipe[list[int]]:
             prompt = encoder.encode(wording.base(text))
             pooling = Pooling(prompt.token_ranges(split_sentences(text), wording.document_start), weights)
             (result,) = yield [Generate(prompt.ids, **lengths, end_tokens=ends, pooling=pooling)]
             assert result.mass.sum() > 0
             return result.tokens
 
-        return iter(Run(model, map(draft, articles), Limits.of(model)))
+        return in_order(engine, engine.quota(), articles, draft)
 
     if side == "pooled draft":
         tokens = timed(lambda: list(pooled_drafts()), len(articles))

@@ -12,11 +12,9 @@ from benchmarks.harness.articles import spread_of
 from benchmarks.harness.floor import Sizes, decoding_work
 from benchmarks.harness.machine import wait_for_device
 from benchmarks.speed.conftest import Figures, Timer
-from faithsum_fast.engine.limits import Limits
-from faithsum_fast.engine.loop import Run
 from faithsum_fast.engine.requests import Generate, Recipe
+from faithsum_fast.engine.shared import engine_for
 from faithsum_fast.models.info import end_tokens
-from faithsum_fast.models.prepare import prepare
 from faithsum_fast.reference.methods import Reference
 
 
@@ -71,7 +69,7 @@ def _now() -> float:
 
 
 def _ours(model: Any, tokenizer: Any, speculate: bool) -> Decoder:
-    prepared, ends = prepare(model), end_tokens(model, tokenizer)
+    engine, ends = engine_for(model), end_tokens(model, tokenizer)
 
     def recipe(prompt: list[int], count: int) -> Recipe[list[float]]:
         start = _now()
@@ -82,8 +80,7 @@ def _ours(model: Any, tokenizer: Any, speculate: bool) -> Decoder:
         return [start, first, _now()]
 
     def decode(prompt: list[int], count: int) -> list[float]:
-        (clock,) = Run(prepared, [recipe(prompt, count)], Limits.of(prepared, speculate=speculate))
-        return clock
+        return engine.run(recipe(prompt, count), engine.quota(speculate=speculate))
 
     return decode
 

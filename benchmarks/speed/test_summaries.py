@@ -12,8 +12,7 @@ from benchmarks.harness.results import Results
 from benchmarks.peers.llama_cpp import LlamaCpp, Timing
 from benchmarks.speed.conftest import Figures, Timer
 from faithsum_fast import Summary
-from faithsum_fast.engine.limits import Limits
-from faithsum_fast.models.prepare import prepare
+from faithsum_fast.engine.shared import engine_for
 from faithsum_fast.reference.methods import SAME_WORK, Reference, focus
 from faithsum_fast.reference.tuned import TunedReference
 
@@ -105,7 +104,7 @@ def _ours(
         guided = prompts.encode(prompts.base(text) + "\n" + focus(points))[0].tolist()
         return [[prompt_of(text)], [guided, prompt_of(text)]]
 
-    documents, batch_size = list(map(passes, articles, results)), Limits.of(prepare(loaded[0])).batch_size
+    documents, batch_size = list(map(passes, articles, results)), engine_for(loaded[0]).config.batch_size
     work = least_work(Sizes.of(loaded[0]), documents, lengths["max_new_tokens"], batch_size)
     request.getfixturevalue("book_floor")(work.per(len(articles)))
     return {text: result.token_ids for text, result in zip(articles, results, strict=True)}

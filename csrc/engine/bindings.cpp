@@ -5,6 +5,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <omp.h>
+
 #include <cstring>
 
 #include "engine/decoding.h"
@@ -31,6 +33,13 @@ template <class Field = int32_t, class Record> nb::object array(std::vector<Reco
   const nb::capsule owner(held, [](void* vector) noexcept { delete static_cast<std::vector<Record>*>(vector); });
   held->reserve(1);  // an empty array needs an address too
   return nb::cast(nb::ndarray<nb::numpy, Field>(held->data(), shape[1] > 1 ? 2 : 1, shape, owner));
+}
+
+nb::dict arrays(const Choices& choices) {
+  nb::dict named;
+  named["pairs"] = array(choices.rows), named["kinds"] = array(choices.rules);
+  named["penalised"] = array(choices.penalised), named["banned"] = array(choices.banned);
+  return named;
 }
 
 void define_readers(nb::module_& module) {
@@ -77,30 +86,44 @@ void define_decoding(nb::module_& module) {
         for (const Guess& guess : self.guesses(most, least_chance)) tokens.push_back(guess.token);
         return tokens;
       });
+  nb::class_<Rows>(module, "Rows")
+      .def_ro("readers", &Rows::readers)
+      .def_prop_ro("inputs", [](const Rows& self) { return nb::make_tuple(array(self.tokens), array(self.positions), array(self.slots)); })
+      .def_prop_ro("copies", [](const Rows& self) { return array(self.copies); })
+      .def_prop_ro("greedy", [](const Rows& self) { return arrays(self.greedy); })
+      .def_prop_ro("outside", [](const Rows& self) { return arrays(self.outside); })
+      .def_ro("placements", &Rows::placements, nb::rv_policy::copy);
+  nb::class_<Placement>(module, "Placement")
+      .def_ro("id", &Placement::id)
+      .def_ro("first_row", &Placement::first_row)
+      .def_ro("rows", &Placement::rows)
+      .def_ro("first_choice", &Placement::first_choice)
+      .def_ro("choices", &Placement::choices);
   nb::class_<Decoding>(module, "Decoding")
       .def(nb::init<>())
-      .def_ro("lanes", &Decoding::lanes)
+      .def_ro("sequences", &Decoding::sequences)
       .def(
           "add",
-          [](Decoding& self, int64_t id, const std::vector<std::tuple<int32_t, int32_t, Listed<Span>>>& listed, const Lookup& lookup,
-             int32_t most, int32_t least, int32_t rule, const Tokens& end_tokens, bool penalises, const Tokens& penalised,
-             const Listed<Sentence>& sentences, int32_t head_set) {
-            std::vector<Lane> lanes;
-            for (const auto& [token, position, spans] : listed) lanes.push_back({token, position, records<Span>(spans)});
-            self.add({id, lanes, lookup, most, least, rule, end_tokens, penalises, penalised, records<Sentence>(sentences), head_set});
+          [](Decoding& self, const std::vector<std::tuple<Tokens, int32_t, Listed<Span>>>& listed, int32_t beams,
+             const Tokens& draft_hint, int32_t most, int32_t least, int32_t rule, const Tokens& end_tokens, int32_t first_penalised,
+             int32_t ngram, const Listed<Sentence>& sentences, int32_t head_set, bool speculates, bool chosen_outside) {
+            std::vector<Sequence> sequences;
+            for (const auto& [tokens, origin, spans] : listed) sequences.push_back({tokens, origin, records<Span>(spans)});
+            return self.add({sequences, beams, Lookup(sequences.at(0).tokens, draft_hint), most, least, rule, end_tokens,
+                             first_penalised, ngram, records<Sentence>(sentences), head_set, speculates, chosen_outside});
           },
-          "id"_a, "lanes"_a, "lookup"_a, "max_new_tokens"_a, "min_new_tokens"_a, "rule"_a, "end_tokens"_a, "penalises"_a,
-          "penalised"_a, "sentences"_a, "head_set"_a)
-      .def("read",
-           [](Decoding& self, int32_t first_row, double least_chance, int64_t spare_rows) {
-             Rows rows = self.read(first_row, least_chance, spare_rows);
-             return nb::make_tuple(std::move(rows.readers), nb::make_tuple(array(rows.tokens), array(rows.positions), array(rows.slots)),
-                                   nb::make_tuple(array(rows.choices), array(rows.rules), array(rows.penalised), array(rows.banned)));
-           })
+          nb::kw_only(), "sequences"_a, "beams"_a, "draft_hint"_a, "max_new_tokens"_a, "min_new_tokens"_a, "rule"_a, "end_tokens"_a,
+          "first_penalised"_a, "no_repeat_ngram_size"_a, "sentences"_a, "head_set"_a, "speculates"_a, "chosen_outside"_a)
+      .def("remove", &Decoding::remove)
+      .def("allow_guesses", &Decoding::allow_guesses)
+      .def("read", &Decoding::read, "first_row"_a, "least_chance"_a, "spare_rows"_a)
+      .def("follow", &Decoding::follow)
       .def("record", [](Decoding& self, Picked picked, Mass mass) {
         nb::list ended;
-        for (Generation& each : self.record(picked.data(), picked.size(), mass.data(), mass.shape(0), mass.shape(1)))
-          ended.append(nb::make_tuple(each.id, each.tokens, each.stopped, array<float>(std::move(each.mass))));
+        for (auto& [id, group] : self.record(picked.data(), picked.size(), mass.data(), mass.shape(0), mass.shape(1))) {
+          const Tokens& tokens = group.sequences[0].tokens;
+          ended.append(nb::make_tuple(id, Tokens(tokens.end() - group.written, tokens.end()), group.stopped, array<float>(std::move(group.mass))));
+        }
         return ended;
       });
 }
@@ -110,6 +133,7 @@ void define_decoding(nb::module_& module) {
 void define_bindings(nb::module_& module) {
   define_readers(module);
   define_decoding(module);
+  module.def("release_threads", [] { omp_pause_resource_all(omp_pause_soft); });
 }
 
 }  // namespace faithsum::engine

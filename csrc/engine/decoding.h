@@ -1,7 +1,9 @@
-// The state of every greedy generation whose prompt is cached, so that a step runs no Python for any one of them.
+// The stepping rule of every generation whose prompt is cached: guessing, penalties, bans and accepting guesses.
+// It is native so that a step runs no Python for a greedy generation.
 #pragma once
 
 #include <array>
+#include <map>
 #include <stdexcept>
 
 #include "engine/lookup.h"
@@ -11,140 +13,233 @@ namespace faithsum::engine {
 
 using Pair = std::array<int32_t, 2>;
 
-// A stream, as its next row.
-struct Lane {
-  int32_t token, position;
+struct Sequence {
+  Tokens tokens;            // the prompt and what was written; all but the last are in the cache
+  int32_t origin;           // the position of the first token
   std::vector<Span> spans;  // all its slots, those to come included
+
+  int32_t end() const { return origin + int32_t(tokens.size()); }
 };
 
-struct Generation {
-  int64_t id;
-  std::vector<Lane> lanes;  // its own, then the negative one of a contrast
+// The sequences that write one text: a single one or some beams, then the negative one of a contrast.
+struct SequenceGroup {
+  std::vector<Sequence> sequences;
+  int32_t beams;
   Lookup lookup;
   int32_t max_new_tokens, min_new_tokens, rule;
   Tokens end_tokens;
-  bool penalises;
-  Tokens penalised;  // apart from what it writes
+  int32_t first_penalised;  // an index into a beam's tokens, or -1 with no penalty
+  int32_t no_repeat_ngram_size;
   std::vector<Sentence> sentences;
   int32_t head_set;  // -1 with no pooling
+  bool speculates;
+  bool chosen_outside;  // its tokens come through `follow`, and not through `record`
 
-  Tokens tokens = {}, guesses = {};  // written; in the step being read
-  std::vector<float> mass = {};  // [tokens, sentences]
+  int32_t written = 0;
   bool stopped = false;
+  bool in_step = false;  // it has rows whose tokens are not chosen yet
+  int32_t first_row = 0, first_choice = 0;
+  Tokens guesses = {};            // in that step, and not yet judged
+  std::vector<Pair> copies = {};  // from slot, to slot: the keys that reordered beams need before their next step
+  std::vector<float> mass = {};   // [written, sentences]
 
-  bool ended() const { return stopped || int32_t(tokens.size()) >= max_new_tokens; }
+  bool ended() const { return stopped || written >= max_new_tokens; }
+  int32_t rows_each() const { return 1 + int32_t(guesses.size()); }
 };
 
-// What the generations put into one step.
+// Tokens to pick.
+struct Choices {
+  std::vector<Pair> rows;  // the positive row, and the negative one or -1
+  Tokens rules;
+  std::vector<Pair> penalised, banned;  // choice, token
+};
+
+// Where a group whose tokens are chosen outside stands in a step.
+struct Placement {
+  int64_t id;
+  int32_t first_row, rows, first_choice, choices;
+};
+
+// What the groups put into one step.
 struct Rows {
   Readers readers;
   Tokens tokens, positions, slots;
-  std::vector<Pair> choices;            // the positive row, and the negative one or -1
-  Tokens rules;                         // of each choice
-  std::vector<Pair> penalised, banned;  // (choice, token)
+  std::vector<Pair> copies;
+  Choices greedy, outside;
+  std::vector<Placement> placements;
 };
 
 class Decoding {
  public:
-  int64_t lanes = 0;
+  int64_t sequences = 0;
 
-  void add(Generation generation) {
-    lanes += generation.lanes.size();
-    live.push_back(std::move(generation));
+  int64_t add(SequenceGroup group) {
+    sequences += group.sequences.size();
+    groups.emplace(next_id, std::move(group));
+    return next_id++;
   }
 
-  // Each lane gets a row for its next token and one for each guess. Rows are numbered from `first_row`.
+  void remove(int64_t id) {
+    sequences -= groups.at(id).sequences.size();
+    groups.erase(id);
+  }
+
+  void allow_guesses(int64_t id) { groups.at(id).speculates = true; }
+
+  // Each sequence gets a row for its next token and one for each guess. Rows are numbered from `first_row`.
+  // A group that still waits for a token from outside is left out.
   Rows read(int32_t first_row, double least_chance, int64_t spare_rows) {
     guess(least_chance, spare_rows);
     Rows rows;
-    for (Generation& each : live) {
-      add_choices(each, first_row + int32_t(rows.tokens.size()), rows);
-      const Pooling pooling = {rows.readers.add_sentences(each.sentences), int32_t(each.sentences.size()), each.head_set};
-      for (const Lane& lane : each.lanes) add_lane(lane, each.guesses, &lane == &each.lanes[0], pooling, rows);
+    for (auto& [id, group] : groups) {
+      if (group.in_step) continue;
+      Choices& choices = group.chosen_outside ? rows.outside : rows.greedy;
+      group.in_step = true;
+      group.first_row = first_row + int32_t(rows.tokens.size()), group.first_choice = int32_t(choices.rows.size());
+      if (const int32_t each = group.rows_each(); group.chosen_outside)
+        rows.placements.push_back({id, group.first_row, each * int32_t(group.sequences.size()), group.first_choice, each * group.beams});
+      add_choices(group, choices);
+      add_rows(group, rows);
     }
-    choices = rows.choices;
     return rows;
   }
 
-  // Takes the token picked for each choice of the last `read`, and the step's mass [rows, width]. Returns those that ended.
-  std::vector<Generation> record(const int64_t* picked, size_t count, const float* mass, size_t mass_rows, size_t width) {
-    if (count != choices.size()) throw std::invalid_argument("there must be one token for each choice");
-    size_t first = 0;
-    for (Generation& each : live) {
-      for (size_t ahead = 0;; ++ahead) {  // up to the first wrong guess; the keys after it are overwritten unread
-        const int32_t token = int32_t(picked[first + ahead]);
-        if (const size_t row = choices.at(first + ahead)[0], sentences = each.sentences.size(); sentences) {
-          if (row >= mass_rows || sentences > width) throw std::invalid_argument("the mass lacks rows or sentences");
-          each.mass.insert(each.mass.end(), mass + row * width, mass + row * width + sentences);
-        }
-        follow(each, token);
-        if (each.ended() || ahead == each.guesses.size() || each.guesses[ahead] != token) break;
+  // Takes the token picked for each greedy choice of the last `read`, and the step's mass [rows, width].
+  // Removes and returns the groups that ended.
+  std::map<int64_t, SequenceGroup> record(const int64_t* picked, size_t count, const float* mass, size_t mass_rows, size_t width) {
+    std::map<int64_t, SequenceGroup> ended;
+    for (auto next = groups.begin(); next != groups.end();) {
+      const auto current = next++;
+      SequenceGroup& group = current->second;
+      for (size_t ahead = 0; group.in_step && !group.chosen_outside && !group.ended(); ++ahead) {
+        const size_t row = group.first_row + ahead, choice = group.first_choice + ahead, sentences = group.sentences.size();
+        if (choice >= count) throw std::invalid_argument("there must be one token for each choice");
+        if (sentences && (row >= mass_rows || sentences > width)) throw std::invalid_argument("the mass lacks rows or sentences");
+        if (sentences) group.mass.insert(group.mass.end(), mass + row * width, mass + row * width + sentences);
+        const int32_t token = int32_t(picked[choice]);
+        accept(group, &token);
+        group.stopped = std::count(group.end_tokens.begin(), group.end_tokens.end(), token);
       }
-      first += 1 + each.guesses.size();
+      if (group.chosen_outside || !group.ended()) continue;
+      sequences -= group.sequences.size();
+      ended.insert(groups.extract(current));
     }
-    choices.clear();
-    const auto end = std::stable_partition(live.begin(), live.end(), [](const Generation& each) { return !each.ended(); });
-    std::vector<Generation> ended(std::make_move_iterator(end), std::make_move_iterator(live.end()));
-    live.erase(end, live.end());
-    for (const Generation& each : ended) lanes -= each.lanes.size();
     return ended;
   }
 
- private:
-  std::vector<Generation> live;
-  std::vector<Pair> choices;  // read and not yet recorded
+  // Takes, for each beam, the beam that it continues and its next token. Returns whether that token was guessed, so
+  // that the same step holds the scores for the one after it.
+  bool follow(int64_t id, const std::vector<Pair>& moves) {
+    SequenceGroup& group = groups.at(id);
+    if (!group.in_step || int32_t(moves.size()) != group.beams) throw std::invalid_argument("there must be one move for each beam");
+    Tokens tokens;
+    for (const auto& [parent, token] : moves) {
+      if (parent < 0 || parent >= group.beams) throw std::invalid_argument("a move names no beam");
+      tokens.push_back(token);
+    }
+    if (group.beams > 1) reorder(group, moves);
+    accept(group, tokens.data());
+    return group.in_step;
+  }
 
-  // The likeliest guesses of all generations get the spare rows.
+ private:
+  std::map<int64_t, SequenceGroup> groups;  // oldest first
+  int64_t next_id = 0;
+
+  // The likeliest guesses of all groups get the spare rows.
   void guess(double least_chance, int64_t spare_rows) {
-    std::vector<std::pair<Guess, Generation*>> offers;
-    for (Generation& each : live) {
-      each.guesses.clear();
-      const int32_t most = each.max_new_tokens - int32_t(each.tokens.size()) - 1;
-      for (const Guess& guess : each.lookup.guesses(most, least_chance)) offers.push_back({guess, &each});
+    std::vector<std::pair<Guess, SequenceGroup*>> offers;
+    for (auto& [id, group] : groups) {
+      if (group.in_step || !group.speculates || group.beams > 1) continue;
+      for (const Guess& guess : group.lookup.guesses(group.max_new_tokens - group.written - 1, least_chance))
+        offers.push_back({guess, &group});
     }
     std::stable_sort(offers.begin(), offers.end(), [](auto& a, auto& b) { return a.first.chance > b.first.chance; });
-    for (const auto& [guess, each] : offers) {
-      if ((spare_rows -= int64_t(each->lanes.size())) < 0) break;
-      each->guesses.push_back(guess.token);
+    for (const auto& [guess, group] : offers) {
+      if ((spare_rows -= int64_t(group->sequences.size())) < 0) break;
+      group->guesses.push_back(guess.token);
     }
   }
 
-  static void add_choices(const Generation& each, int32_t row, Rows& rows) {
-    const int32_t count = 1 + int32_t(each.guesses.size());
-    for (int32_t ahead = 0; ahead < count; ++ahead) {
-      const auto mark = [choice = int32_t(rows.choices.size())](std::vector<Pair>& marks, const Tokens& tokens, size_t size) {
-        for (size_t index = 0; index < size; ++index) marks.push_back({choice, tokens[index]});
-      };
-      if (each.penalises) {
-        mark(rows.penalised, each.penalised, each.penalised.size());
-        mark(rows.penalised, each.tokens, each.tokens.size());
-        mark(rows.penalised, each.guesses, ahead);
+  static void add_choices(const SequenceGroup& group, Choices& choices) {
+    const int32_t each = group.rows_each(), negative = group.first_row + group.beams * each;
+    for (int32_t beam = 0; beam < group.beams; ++beam)
+      for (int32_t ahead = 0; ahead < each; ++ahead) {
+        const Tokens& tokens = group.sequences[beam].tokens;
+        const auto mark = [choice = int32_t(choices.rows.size())](std::vector<Pair>& marks, auto first, auto end) {
+          for (; first < end; ++first) marks.push_back({choice, *first});
+        };
+        if (group.first_penalised >= 0) {
+          mark(choices.penalised, tokens.begin() + group.first_penalised, tokens.end());
+          mark(choices.penalised, group.guesses.begin(), group.guesses.begin() + ahead);
+        }
+        if (group.written + ahead < group.min_new_tokens) mark(choices.banned, group.end_tokens.begin(), group.end_tokens.end());
+        // A token is banned if it followed the last size - 1 tokens before.
+        if (const size_t size = group.no_repeat_ngram_size; size && size <= tokens.size())
+          for (auto token = tokens.begin() + (size - 1); token != tokens.end(); ++token)
+            if (std::equal(token - (size - 1), token, tokens.end() - (size - 1))) mark(choices.banned, token, token + 1);
+        const bool contrasted = int32_t(group.sequences.size()) > group.beams;
+        choices.rows.push_back({group.first_row + beam * each + ahead, contrasted ? negative + ahead : -1});
+        choices.rules.push_back(group.rule);
       }
-      if (int32_t(each.tokens.size()) + ahead < each.min_new_tokens) mark(rows.banned, each.end_tokens, each.end_tokens.size());
-      rows.choices.push_back({row + ahead, each.lanes.size() > 1 ? row + count + ahead : -1});
-      rows.rules.push_back(each.rule);
+  }
+
+  static void add_rows(SequenceGroup& group, Rows& rows) {
+    const Pooling pooling = {rows.readers.add_sentences(group.sentences), int32_t(group.sentences.size()), group.head_set};
+    for (int32_t index = 0, each = group.rows_each(); index < int32_t(group.sequences.size()); ++index) {
+      const Sequence& sequence = group.sequences[index];
+      const int32_t first = sequence.end() - 1;
+      for (int32_t position = first; position < first + each; ++position) {
+        rows.slots.push_back(slot_at(sequence, position));
+        rows.positions.push_back(position);
+      }
+      rows.tokens.push_back(sequence.tokens.back());
+      rows.tokens.insert(rows.tokens.end(), group.guesses.begin(), group.guesses.end());
+      rows.readers.add({index == 0, first, each, first + each, sequence.spans, index < group.beams ? pooling : Pooling{}});
     }
+    rows.copies.insert(rows.copies.end(), group.copies.begin(), group.copies.end());
+    group.copies.clear();
   }
 
-  static void add_lane(const Lane& lane, const Tokens& guesses, bool leads, Pooling pooling, Rows& rows) {
-    const int32_t count = 1 + int32_t(guesses.size()), end = lane.position + count;
-    std::vector<Span> written;
-    if (clip(lane.spans, lane.position, end, written) != count) throw std::invalid_argument("a stream ran past its slots");
-    for (const Span& span : written)
-      for (int32_t index = 0; index < span.length; ++index) {
-        rows.slots.push_back(span.slot + index);
-        rows.positions.push_back(span.position + index);
-      }
-    rows.tokens.push_back(lane.token);
-    rows.tokens.insert(rows.tokens.end(), guesses.begin(), guesses.end());
-    rows.readers.add({leads, lane.position, count, end, lane.spans, leads ? pooling : Pooling{}});
+  static int32_t slot_at(const Sequence& sequence, int32_t position) {
+    for (auto span = sequence.spans.rbegin(); span != sequence.spans.rend(); ++span)
+      if (span->position <= position && position < span->position + span->length) return span->slot + position - span->position;
+    throw std::invalid_argument("a sequence ran past its slots");
   }
 
-  static void follow(Generation& each, int32_t token) {
-    each.tokens.push_back(token);
-    each.lookup.append(token);
-    each.stopped = std::find(each.end_tokens.begin(), each.end_tokens.end(), token) != each.end_tokens.end();
-    for (Lane& lane : each.lanes) lane.token = token, ++lane.position;
+  // A beam's first continuation keeps its slots. Another takes those of a beam that nothing continues, and copies only
+  // the keys from where the two differ.
+  static void reorder(SequenceGroup& group, const std::vector<Pair>& moves) {
+    std::vector<int32_t> places(group.beams, -1), unused;
+    for (int32_t beam = 0; beam < group.beams; ++beam) {
+      const auto first = std::find_if(moves.begin(), moves.end(), [beam](Pair move) { return move[0] == beam; });
+      if (first == moves.end()) unused.push_back(beam);
+      else places[first - moves.begin()] = beam;
+    }
+    for (int32_t beam = 0; beam < group.beams; ++beam) {
+      if (places[beam] >= 0) continue;
+      places[beam] = unused.back(), unused.pop_back();
+      const Sequence& parent = group.sequences[moves[beam][0]];
+      Sequence& heir = group.sequences[places[beam]];
+      const auto same = std::mismatch(heir.tokens.begin(), heir.tokens.end(), parent.tokens.begin()).first - heir.tokens.begin();
+      for (int32_t position = heir.origin + int32_t(same); position < heir.end(); ++position)
+        group.copies.push_back({slot_at(parent, position), slot_at(heir, position)});
+      heir.tokens = parent.tokens;
+    }
+    std::vector<Sequence> beams;
+    for (const int32_t place : places) beams.push_back(std::move(group.sequences[place]));
+    std::move(beams.begin(), beams.end(), group.sequences.begin());
+  }
+
+  // Appends a token to each beam. The group stays in its step while the tokens are those that it guessed. After a
+  // wrong guess, the keys of the later ones are overwritten before anything reads them.
+  static void accept(SequenceGroup& group, const int32_t* tokens) {
+    for (int32_t index = 0; index < int32_t(group.sequences.size()); ++index)
+      group.sequences[index].tokens.push_back(tokens[index < group.beams ? index : 0]);
+    group.lookup.append(tokens[0]);
+    ++group.written;
+    group.in_step = !group.guesses.empty() && group.guesses.front() == tokens[0];
+    group.guesses.erase(group.guesses.begin(), group.in_step ? group.guesses.begin() + 1 : group.guesses.end());
   }
 };
 

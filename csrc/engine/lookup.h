@@ -1,4 +1,4 @@
-// Guesses a stream's next tokens from where its last ones stood before. A wrong guess costs time, nothing else.
+// Guesses a sequence's next tokens from where its last ones stood before. A wrong guess costs time, nothing else.
 #pragma once
 
 #include <algorithm>
@@ -16,10 +16,10 @@ struct Guess {
 
 class Lookup {
  public:
-  // `likely` is a continuation that the stream's own may resemble, such as a draft.
-  Lookup(const Tokens& prompt, const Tokens& likely) {
-    if (!likely.empty()) text.assign(prompt.end() - std::min<size_t>(prompt.size(), kLongestMatch), prompt.end());
-    text.insert(text.end(), likely.begin(), likely.end());
+  // `draft_hint` is a continuation that the sequence's own may resemble, such as a draft.
+  Lookup(const Tokens& prompt, const Tokens& draft_hint) {
+    if (!draft_hint.empty()) text.assign(prompt.end() - std::min<size_t>(prompt.size(), kLongestMatch), prompt.end());
+    text.insert(text.end(), draft_hint.begin(), draft_hint.end());
     text.push_back(kBreak);
     text.insert(text.end(), prompt.begin(), prompt.end());
   }
@@ -49,7 +49,7 @@ class Lookup {
  private:
   static constexpr int kLongestMatch = 16;
   static constexpr int32_t kBreak = -1;
-  Tokens text;  // the prompt's end and what is likely; a break; the prompt and what the stream has written
+  Tokens text;  // the prompt's end and the hint; a break; the prompt and what the sequence has written
 
   // That a match of this many tokens goes on for one more.
   static double chance(int matched) {

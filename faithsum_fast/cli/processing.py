@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import chain, islice
 from pathlib import Path
@@ -50,6 +50,8 @@ def process(
             from faithsum_fast.corpus.workers import RunSpec
             from faithsum_fast.options import Options
 
+        # Files are read between steps, so that the same file always makes the same batches.
+        options["input_thread"] = source.piped or source.dataset is not None
         model, dtype, revision = (options.pop(name) for name in ("model", "dtype", "revision"))
         # A flag's own default must not override a stored setting.
         keywords = {name: value for name, value in options.items() if name in given or name not in task.settings}
@@ -102,16 +104,18 @@ def _check_outputs(source: Any, output: Path | None, html: Path | None, overwrit
         raise FaithsumError("-o and --html name the same file")
 
 
-def _rows(source: Iterable[Any], summary: str | None) -> tuple[Iterator[Any], bool]:
+def _rows(source: Any, summary: str | None) -> tuple[Iterator[Any], bool]:
     """The input's rows, with --summary put into the only one, and whether there are several."""
     rows = iter(source)
-    if not (first := list(islice(rows, 2))):
+    # A pipe's writer may wait for the first result before it sends a second row.
+    streamed = source.piped and summary is None and source.format_of(source.files[0]) != "text"
+    if not (first := list(islice(rows, 1 if streamed else 2))):
         raise FaithsumError("the input has no rows")
     if summary is not None:
         if len(first) > 1:
             raise FaithsumError("--summary goes with one document; for several, give each row its own `summary`")
         first = [row | {"summary": summary} if isinstance(row, dict) else row for row in first]
-    return chain(first, rows), len(first) > 1
+    return chain(first, rows), streamed or len(first) > 1
 
 
 def _show(result: Summary, with_text: bool, several: bool, first: bool) -> None:

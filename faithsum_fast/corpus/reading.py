@@ -51,11 +51,16 @@ class Input:
         if self.dataset is not None:
             yield from self.dataset.rows()
 
+    @property
+    def piped(self) -> bool:
+        """Whether some of it comes from a pipe or a device, which can be read only once and may keep us waiting."""
+        return not all(os.path.isfile(path) or os.path.isdir(path) for path in self.files)
+
     def count(self) -> int | None:
         """The number of rows, by a separate pass. None for input that can be read only once, such as a pipe."""
         if self.dataset is not None:
             return None if self.files else self.dataset.count()
-        if not all(os.path.isfile(path) or os.path.isdir(path) for path in self.files):
+        if self.piped:
             return None
         return sum(1 if self.format_of(path) == "text" else sum(1 for _ in self.rows_of(path)) for path in self.files)
 

@@ -87,6 +87,6 @@ def _start(spec: RunSpec, cluster: Cluster) -> Callable[[Any], Any]:
     method = spec.load(1 if cluster.on_gpus else min(cluster.workers, int(node["Resources"]["CPU"]) // cluster.threads))
 
     def answer(batch: Sequence[tuple[int, Any]] | None) -> Any:
-        return method.record if batch is None else list(method.results([row for _, row in batch], batch[0][0]))
+        return method.record if batch is None else list(method.again().results([row for _, row in batch], batch[0][0]))
 
     return answer

@@ -12,11 +12,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from faithsum_fast.attribution import contextcite
 from faithsum_fast.context_partitioner import BaseContextPartitioner, SimpleContextPartitioner
 from faithsum_fast.dropin.generation import generate
-from faithsum_fast.engine.loop import run_one
 from faithsum_fast.engine.requests import Score
+from faithsum_fast.engine.shared import engine_for
 from faithsum_fast.errors import FaithsumError, optional_module
 from faithsum_fast.models.loading import choose_device, loading
-from faithsum_fast.models.prepare import prepare
 from faithsum_fast.solver import BaseSolver, LassoRegression
 from faithsum_fast.text.chat import ChatEncoder, Encoded
 from faithsum_fast.text.sentences import Document
@@ -149,7 +148,8 @@ class ContextCiter:
         masks = contextcite.ablation_masks(self.num_sources, self.num_ablations, self.ablation_keep_prob)
         prompts = [self._prompt(mask).ids for mask in masks]
         recipe = contextcite.exact_log_odds(prompts, partial(Score, continuation=self._response.ids))
-        return masks, run_one(prepare(self.model), recipe)
+        engine = engine_for(self.model)
+        return masks, engine.run(recipe, engine.quota())
 
     def _table(self, scores: np.ndarray, top_k: int | None) -> Any:
         order = np.argsort(-scores, kind="stable")[:top_k]

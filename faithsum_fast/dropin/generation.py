@@ -8,20 +8,20 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
 from transformers import UnbatchedClassifierFreeGuidanceLogitsProcessor as Guidance
 from transformers.modeling_outputs import BaseModelOutput
 
 from faithsum_fast.dropin.arguments import prompts_of, refuse_arguments, refuse_config, refuse_model_inputs, sources_of
-from faithsum_fast.dropin.choosers import BeamSearcher, Sampler
-from faithsum_fast.engine.limits import Limits
-from faithsum_fast.engine.loop import run_one
-from faithsum_fast.engine.requests import Generate, Lockstep, Recipe, Rule
+from faithsum_fast.dropin.choosers import BeamSearcher, Chooser, Sampler
+from faithsum_fast.engine.config import Quota
+from faithsum_fast.engine.engine import Engine
+from faithsum_fast.engine.requests import Exchange, Generate, Lockstep, Rule, single
+from faithsum_fast.engine.shared import engine_for
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.methods.dola import candidate_layers
-from faithsum_fast.models.base import Model
-from faithsum_fast.models.prepare import prepare
 
 
 def generate(model: Any, input_ids: Tensor | None = None, **kwargs: Any) -> Any:
@@ -36,10 +36,10 @@ def generate(model: Any, input_ids: Tensor | None = None, **kwargs: Any) -> Any:
         refuse_arguments({name: caller.f_locals.get(name) for name in ("assistant_model", "synced_gpus")})
         refuse_arguments(caller.f_locals.get("kwargs", {}))
         inputs, streamer = caller.f_locals["inputs_tensor"], caller.f_locals.get("streamer")
-        return _decode(model, prepare(model), inputs, input_ids, streamer, **kwargs)
+        return _decode(model, engine_for(model), inputs, input_ids, streamer, **kwargs)
 
     refuse_arguments(kwargs)
-    prepared, streamer = prepare(model), kwargs.get("streamer")
+    engine, streamer = engine_for(model), kwargs.get("streamer")
     if input_ids is not None:
         kwargs["inputs"] = input_ids
     # With `custom_generate`, transformers loses the tokenizer that stop strings need, so it is added here.
@@ -52,7 +52,7 @@ def generate(model: Any, input_ids: Tensor | None = None, **kwargs: Any) -> Any:
         kwargs["encoder_outputs"] = BaseModelOutput(ids.new_empty((len(ids), 0, 0)))
 
     def decode(model: Any, input_ids: Tensor, inputs_tensor: Tensor, **model_kwargs: Any) -> Any:
-        return _decode(model, prepared, inputs_tensor, input_ids, streamer, **model_kwargs)
+        return _decode(model, engine, inputs_tensor, input_ids, streamer, **model_kwargs)
 
     return model.generate(**kwargs, custom_generate=decode)
 
@@ -66,7 +66,7 @@ def _add_stop_strings(model: Any, tokenizer: Any, kwargs: dict[str, Any]) -> Non
 
 def _decode(
     source: Any,
-    model: Model,
+    engine: Engine,
     inputs: Tensor,
     input_ids: Any,
     streamer: Any,
@@ -97,29 +97,42 @@ def _decode(
         if config.dola_layers is not None:
             raise FaithsumError("`dola_layers` cannot be combined with `guidance_scale`")
     elif config.dola_layers is not None:
-        rule = Rule(dola_layers=candidate_layers(config.dola_layers, model.config), convention="transformers")
+        rule = Rule(dola_layers=candidate_layers(config.dola_layers, engine.model.config), convention="transformers")
 
     # A limit past the context or the memory is an error only if generation gets that far.
-    rows, limits, streams = [], Limits.of(model), [ids for ids in (*prompts, *negatives) if ids]
-    share = (limits.cache_tokens - sum(len(ids or ()) for ids in (*streams, *sources))) // (len(streams) * beams)
+    rows, quota, sequences = [], engine.quota(), [ids for ids in (*prompts, *negatives) if ids]
+    share = (quota.cache_tokens - sum(len(ids or ()) for ids in (*sequences, *sources))) // (len(sequences) * beams)
     for prompt, negative, origin, read in zip(prompts, negatives, origins, sources, strict=True):
-        room = model.config.context - max(len(prompt), origin + len(negative or ()))
+        room = engine.model.config.context - max(len(prompt), origin + len(negative or ()))
         limit = max(1, min(config.max_length - input_ids.shape[1], room, share))
         rows.append(
             Generate(prompt, limit, negative=negative, negative_origin=origin, rule=rule, source=read, beams=beams)
         )
     stepping = input_ids, LogitsProcessorList(processors), stopping_criteria, config
     chooser = BeamSearcher(*stepping) if beams > 1 else Sampler(*stepping, streamer)
-
-    def recipe() -> Recipe[None]:
-        yield [Lockstep(rows, chooser.choose)]
-
     try:
-        run_one(model, recipe(), limits)
+        _converse(engine, quota, rows, chooser)
     finally:
         if streamer is not None:
             streamer.end()
     return chooser.result(encoder_decoder)
+
+
+def _converse(engine: Engine, quota: Quota, rows: Sequence[Generate], chooser: Chooser) -> None:
+    """The user's processors and streamer run in this thread and between steps, whichever thread is stepping."""
+    exchange = Exchange(engine.wake)
+    try:
+        handle = engine.submit(single(Lockstep(rows, exchange)), quota)
+        while True:
+            engine.run_until(lambda: exchange.open or handle.done())
+            if handle.done():
+                return handle.result()
+            _, scores, logits = zip(*exchange.question, strict=True)
+            with torch.inference_mode(False), torch.no_grad():  # the caller may keep these tensors and change them
+                exchange.answers.append(chooser.choose(torch.stack(scores), torch.stack(logits).float()))
+            engine.wake()
+    finally:
+        engine.close(quota)
 
 
 def _negatives(context: dict[str, Any], input_ids: Tensor) -> tuple[list[Any], list[int]]:

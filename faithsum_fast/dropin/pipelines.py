@@ -22,7 +22,7 @@ _FIXED: dict[str, Any] = {
 }
 _RENAMED = {"max_length": "max_new_tokens", "min_length": "min_new_tokens"}  # they bounded the summary alone
 _OWN = ("return_tensors", "truncation", "clean_up_tokenization_spaces")
-_KNOWN = {*(each.name for each in fields(Settings)), *_FIXED, *_RENAMED, *_OWN, "batch_size", "memory"}
+_KNOWN = {*(each.name for each in fields(Settings)), *_FIXED, *_RENAMED, *_OWN, "batch_size", "memory", "input_thread"}
 
 
 class SummarizationPipeline:

@@ -61,12 +61,3 @@ class Beams:
         full = self._early_stopping is True and bool(self.finished[-1].tokens)
         self.done = self.done or hopeless or full or all(ends)
         return [(each.beam, each.token) for each, _ in going]
-
-
-def repeating_tokens(tokens: list[int], size: int) -> list[int]:
-    """The tokens that would complete a second run of the same `size` tokens. A size of 0 bans none."""
-    if size < 2:
-        return tokens if size else []
-    context, last = tokens[1 - size :], tokens[-1]
-    ends = (end for end in range(size - 1, len(tokens)) if tokens[end - 1] == last)
-    return [tokens[end] for end in ends if tokens[end + 1 - size : end] == context]

@@ -1,67 +1,120 @@
-"""All the greedy generations whose prompts are cached. Their state is in csrc/engine/decoding.h."""
+"""Python's side of the stepping rule in csrc/engine/decoding.h."""
 
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from faithsum_fast.engine.choosing import Choices
-from faithsum_fast.engine.requests import Generate, Generation, Rule
-from faithsum_fast.engine.streams import Batch, Stream
+from faithsum_fast.engine.batch import BatchBuilder, StepOutput
+from faithsum_fast.engine.config import Speculation
+from faithsum_fast.engine.requests import Generation, Move, Rule
+from faithsum_fast.engine.sampler import Choices
+from faithsum_fast.engine.sequence import SequenceGroup
 from faithsum_fast.ops.attention_plan import HeadSets, NativeReaders
 from faithsum_fast.ops.backend import native
 
 _NO_MASS = np.zeros((1, 1), np.float32)
 
 
+class _Numbering:
+    """Numbers the distinct values in use. A freed number holds a blank value, which costs a step nothing."""
+
+    def __init__(self, equal: Callable[[Any, Any], bool], blank: Callable[[Any], Any]) -> None:
+        self._equal, self._blank = equal, blank
+        self.values: list[Any] = []
+        self._users: list[int] = []
+
+    def take(self, value: Any) -> int:
+        known = (number for number, each in enumerate(self.values) if self._equal(each, value))
+        if (number := next(known, [*self._users, 0].index(0))) == len(self._users):
+            self._users.append(0)
+        self.values[number : number + 1] = [value]
+        self._users[number] += 1
+        return number
+
+    def give(self, number: int) -> None:
+        self._users[number] -= 1
+        if not self._users[number]:
+            self.values[number] = self._blank(self.values[number])
+        while self._users and not self._users[-1]:
+            del self._users[-1], self.values[-1]
+
+
 class Decoding:
-    """Python meets a generation when it joins and when it ends, and in no step between."""
+    """Owns the groups whose prompts are cached. Python meets a greedy one when it joins and when it ends."""
 
     def __init__(self) -> None:
-        self._state = native.Decoding()
-        self._rules: dict[Rule, int] = {}
-        self._head_sets = HeadSets()
-        self._pooled: set[int] = set()
+        self.state = native.Decoding()
+        self._rules, self._head_sets = (
+            _Numbering(operator.eq, lambda _: Rule()),
+            _Numbering(torch.equal, torch.zeros_like),
+        )
+        self._members: dict[int, tuple[SequenceGroup, Any, int | None, int, int]] = {}
 
-    @property
-    def streams(self) -> int:
-        return self._state.lanes
-
-    def add(self, name: int, request: Generate, streams: Sequence[Stream]) -> None:
-        """Takes over streams that have all but their prompts' last tokens computed."""
-        rule, pooling = request.rule, request.pooling
+    def add(self, group: SequenceGroup, owner: Any, speculates: bool, best: int | None = None, ngram: int = 0) -> None:
+        """Unless `best` is None, the owner chooses the tokens: from so many of the best, or at 0 from all scores."""
+        request, rule = group.request, group.request.rule
+        pooling = None if group.source else request.pooling
+        numbers = self._rules.take(rule), self._head_sets.take(pooling.head_weights) if pooling else -1
         first_penalised = 0 if rule.convention == "transformers" else len(request.prompt) - request.written
-        if pooling:
-            self._pooled.add(name)
-        self._state.add(
-            id=name,
-            lanes=[(each.tokens[-1], each.origin + each.computed, each.lease.spans) for each in streams],
-            lookup=native.Lookup(request.prompt, request.draft_hint),
+        group.id = self.state.add(
+            sequences=[(each.tokens, each.origin, each.lease.spans) for each in group.writers],
+            beams=request.beams,
+            draft_hint=request.draft_hint,
             max_new_tokens=request.max_new_tokens,
             min_new_tokens=request.min_new_tokens,
-            rule=self._rules.setdefault(rule, len(self._rules)),
+            rule=numbers[0],
             end_tokens=list(request.end_tokens),
-            penalises=rule.penalty != 1,
-            penalised=request.prompt[first_penalised:],
+            first_penalised=-1 if rule.penalty == 1 else first_penalised,
+            no_repeat_ngram_size=min(ngram, 2**30),
             sentences=pooling.sentences if pooling else (),
-            head_set=self._head_sets.index(pooling),
+            head_set=numbers[1],
+            speculates=speculates,
+            chosen_outside=best is not None,
         )
+        self._members[group.id] = group, owner, best, *numbers
 
-    def read(self, batch: Batch) -> Choices | None:
-        """Adds every stream's rows to the batch, after all others. Returns the tokens to pick from them."""
-        if not self.streams:
-            return None
-        readers, rows, choices = self._state.read(batch.reads, *batch.guessing)
-        batch.end_reads(NativeReaders(readers, self._head_sets), np.stack(rows))
-        batch.early_layers.update(layer for rule in self._rules for layer in rule.dola_layers)
-        return Choices(list(self._rules), *choices)
+    def remove(self, group: SequenceGroup) -> None:
+        if group.id is not None:
+            self.state.remove(group.id)
+            self._forget(group.id)
 
-    def record(self, picked: Tensor, mass: Tensor | None) -> Iterator[tuple[int, Generation]]:
-        """Takes a token for each choice, and the step's mass, both on the CPU. Yields the generations that end."""
-        for name, tokens, stopped, own in self._state.record(
-            picked.numpy(), _NO_MASS if mass is None else mass.numpy()
+    def follow(self, group: SequenceGroup, moves: Sequence[Move]) -> bool:
+        """Takes tokens chosen outside. True if they were guessed, so that the next choice is in the same step."""
+        return self.state.follow(group.id, moves)
+
+    def read(self, batch: BatchBuilder, speculation: Speculation) -> list[Any]:
+        """Adds the groups' rows after the scored ones. Returns the owners who must choose tokens from them."""
+        rows, owners = self.state.read(batch.scored_rows, **speculation._asdict()), dict[Any, None]()
+        if rows.readers.rows:
+            batch.decoding = NativeReaders(rows.readers, HeadSets(self._head_sets.values))
+            batch.decoding_inputs, batch.copies = np.stack(rows.inputs), rows.copies
+            both = (Choices(list(self._rules.values), **arrays) for arrays in (rows.greedy, rows.outside))
+            batch.greedy, batch.outside = (each if len(each.pairs) else None for each in both)
+        for place in rows.placements:
+            group, owner, best, *_ = self._members[place.id]
+            group.rows = slice(place.first_row, place.first_row + place.rows)
+            group.choices, owners[owner] = slice(place.first_choice, place.first_choice + place.choices), None
+            batch.best_tokens += [best or 0] * place.choices
+            batch.add_cross(group.source, place.rows)
+        return list(owners)
+
+    def record(self, output: StepOutput) -> Iterator[tuple[Any, Generation]]:
+        """Yields the greedy generations that have ended, each with its owner."""
+        mass = _NO_MASS if output.mass is None else output.mass.numpy()
+        for key, tokens, stopped, own in (
+            () if output.tokens is None else self.state.record(output.tokens.numpy(), mass)
         ):
-            pooled = torch.from_numpy(own).view(len(tokens), len(own) // len(tokens)) if name in self._pooled else None
-            self._pooled.discard(name)
-            yield name, Generation(tokens, "stop" if stopped else "length", pooled)
+            group, owner = self._forget(key)
+            pooled = torch.from_numpy(own).view(len(tokens), len(own) // len(tokens)) if group.request.pooling else None
+            yield owner, Generation(tokens, "stop" if stopped else "length", pooled)
+
+    def _forget(self, key: int) -> tuple[SequenceGroup, Any]:
+        group, owner, _, rule, head_set = self._members.pop(key)
+        group.id = None
+        self._rules.give(rule)
+        if head_set >= 0:
+            self._head_sets.give(head_set)
+        return group, owner

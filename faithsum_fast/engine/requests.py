@@ -1,5 +1,6 @@
 """What a method can ask of the engine, and what it gets back."""
 
+import time
 from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -25,7 +26,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class Generate:
-    """Greedy decoding of one stream, or of a contrasted pair that receives the same tokens."""
+    """Greedy decoding of one sequence, or of a contrasted pair that receives the same tokens."""
 
     prompt: Sequence[int]
     max_new_tokens: int
@@ -36,7 +37,7 @@ class Generate:
     rule: Rule = Rule()
     pooling: Pooling | None = None
     pin_prompt: bool = False  # hold the prompt in the cache for the recipe's later requests
-    reserve_tokens: int = 0  # the most slots that they add to it; if those cannot fit, this one is refused at once
+    reserve_tokens: int = 0  # the most that those add; if they cannot fit, this one is refused before any work
     # These two need a Search or a Lockstep.
     source: Sequence[int] | None = None  # for an encoder; `prompt` is then the start token, and `pooling` reads this
     beams: int = 1  # more take no negative prompt
@@ -66,16 +67,36 @@ class Generation(NamedTuple):
     gates: list[float] | None = None  # PROM's, for each token
 
 
-@dataclass(frozen=True)
-class Lockstep:
-    """Rows that advance together while the caller picks their tokens. Its result is None.
+class Exchange:
+    """Carries each step's scores to the thread that chooses the tokens, and its answers back.
 
-    `choose` gets the scores and the raw logits, each [live rows · beams, vocabulary] in fp32. For each of
-    those rows it returns a Move for every beam, or None to end the row.
+    A question has a `Picked` for each beam of each live row. Its answer has, for each of those rows, a Move for every
+    beam, or None to end the row.
     """
 
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self._wake, self._asked, self.asked_at = wake, 0, 0.0
+        self.question: Sequence[Any] = ()
+        self.answers: list[Sequence[Sequence[Move] | None]] = []
+
+    @property
+    def open(self) -> bool:
+        return self._asked > len(self.answers)
+
+    def answer(self, turn: int, question: Sequence[Any]) -> Sequence[Sequence[Move] | None] | None:
+        """The answer for this turn. If there is none yet, the caller is asked, once."""
+        if turn == self._asked:
+            self.question, self.asked_at, self._asked = question, time.monotonic(), turn + 1
+            self._wake()
+        return self.answers[turn] if turn < len(self.answers) else None
+
+
+@dataclass(frozen=True)
+class Lockstep:
+    """Rows that advance together while the caller picks their tokens. Its result is None."""
+
     rows: Sequence[Generate]
-    choose: Callable[[Tensor, Tensor], Sequence[Sequence[Move] | None]]
+    exchange: Exchange
 
 
 @dataclass(frozen=True)
@@ -103,7 +124,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Fork:
-    """Some recipes, which run as documents of their own. Its result lists theirs. They must catch their errors."""
+    """Some recipes, which run as documents of their own. Its result lists theirs, unless one raises."""
 
     recipes: Sequence["Recipe[Any]"]
 
@@ -127,3 +148,7 @@ def advance(recipe: Recipe[Any], answer: list[Any] | Exception | None) -> Sequen
         return recipe.throw(answer) if isinstance(answer, Exception) else recipe.send(answer)  # type: ignore[arg-type]
     except StopIteration as stop:
         return Finished(stop.value)
+
+
+def single(request: Request) -> Recipe[Any]:
+    return (yield [request])[0]

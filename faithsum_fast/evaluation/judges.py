@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
-from faithsum_fast.engine.limits import Limits
-from faithsum_fast.engine.loop import Run
+from faithsum_fast.engine.engine import Engine
+from faithsum_fast.engine.ordered import in_order
 from faithsum_fast.engine.requests import Generate, Recipe
 from faithsum_fast.errors import FaithsumError, optional_module
 from faithsum_fast.evaluation.base import Values
@@ -29,13 +29,14 @@ class LocalJudge:
     """Owns a decoder-only model, and answers interviews on our engine."""
 
     def __init__(self, name: str, dtype: str | None, device: str | None) -> None:
-        self._model, tokenizer, info = load_model(name, dtype, device)
+        model, tokenizer, info = load_model(name, dtype, device)
         if info.generation is not None:
             raise FaithsumError(f"{name} cannot be the judge: it must be a decoder-only model that follows a prompt")
         self._encoder, self._end_tokens = ChatEncoder(tokenizer, enable_thinking=False), info.end_tokens
+        self._engine = Engine(model)
 
     def answer(self, interviews: Iterable[Interview]) -> Iterator[Values | FaithsumError]:
-        return iter(Run(self._model, map(self._recipe, interviews), Limits.of(self._model)))
+        return in_order(self._engine, self._engine.quota(), interviews, lambda each, _: self._recipe(each))
 
     def _recipe(self, interview: Interview) -> Recipe[Values | FaithsumError]:
         try:

@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from faithsum_fast.errors import FaithsumError
+from faithsum_fast.kvcache.slots import MOST_SLOTS
 from faithsum_fast.models.base import Model, ModelConfig
 from faithsum_fast.ops import flash
 
@@ -19,7 +20,6 @@ _UNITS = {"": 1, "b": 1} | {
 }
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 RUNTIME = "Python and torch"
-MOST_SLOTS = 2**30
 SENTENCE_TOKENS = 16  # a short sentence, for counting sums before the text is known
 TEXT_BYTES = 1100  # for a token of a document: its ids, offsets and tokenizer's records in every prompt
 FIRST_USE_BYTES = 48 * 2**20  # library code and thread stacks that the first step touches
@@ -92,9 +92,9 @@ def refuse_past(total: int, needs: Sizes, what: str, remedy: str) -> None:
 
 @dataclass(frozen=True)
 class Footprint:
-    """Counts a model's buffers from its shape alone. Every one grows at most in step with the tokens."""
+    """Counts a model's buffers from its config alone. Every one grows at most in step with the tokens."""
 
-    shape: ModelConfig
+    config: ModelConfig
     itemsize: int
     weights: int
     on_gpu: bool
@@ -107,13 +107,13 @@ class Footprint:
 
     @property
     def slot_bytes(self) -> int:
-        return 2 * self.shape.layers * self.shape.kv_heads * self.shape.head_dim * self.itemsize
+        return 2 * self.config.layers * self.config.kv_heads * self.config.head_dim * self.itemsize
 
     def parts(self, tokens: int, step_tokens: int, logit_rows: int, new_tokens: int) -> Sizes:
         """With so many tokens in the cache, in a step, read for logits, and written in a pass."""
-        shape, layer_bytes = self.shape, self.slot_bytes // self.shape.layers
-        width = shape.heads * shape.head_dim
-        row = self.itemsize * (3 * shape.intermediate + 3 * shape.hidden + 3 * width) + 2 * layer_bytes
+        config, layer_bytes = self.config, self.slot_bytes // self.config.layers
+        width = config.heads * config.head_dim
+        row = self.itemsize * (3 * config.intermediate + 3 * config.hidden + 3 * width) + 2 * layer_bytes
         # Our kernel keeps fp32 partial results; FlashAttention takes a copy of one layer's keys and values.
         attention = 4 * width * step_tokens + self.by_flash * min(flash.MOST_KEYS, tokens) * layer_bytes
         # A decoding row has a partial result for each run of 32 sentences, and a sum for each sentence and step.
@@ -121,17 +121,17 @@ class Footprint:
         return {
             "weights": self.weights,
             "cache": tokens * self.slot_bytes,
-            "prefill chunk": step_tokens * (row + 4 * shape.hidden),
+            "prefill chunk": step_tokens * (row + 4 * config.hidden),
             "attention": attention,
             "attribution": sums + (0 if self.on_gpu else TEXT_BYTES * tokens),
-            "logits": 8 * logit_rows * shape.vocabulary,
+            "logits": 8 * logit_rows * config.vocabulary,
         }
 
     def cache_tokens(self, total: int, others: Sizes, step_tokens: int, logit_rows: int, new_tokens: int) -> int:
         """The most that fit in the total."""
 
         def needs(tokens: int) -> Sizes:
-            growing = {"growing the cache": tokens * self.slot_bytes // self.shape.layers}  # one layer is held twice
+            growing = {"growing the cache": tokens * self.slot_bytes // self.config.layers}  # one layer is held twice
             return others | self.parts(tokens, step_tokens, logit_rows, new_tokens) | growing
 
         refuse_past(total, needs(1), "the cache", "use a smaller model or dtype")

@@ -17,14 +17,14 @@ from torch import Tensor
 
 from faithsum_fast.attribution import heads
 from faithsum_fast.attribution.heads import Calibration, Head
-from faithsum_fast.engine.limits import Limits
-from faithsum_fast.engine.loop import Run
+from faithsum_fast.engine.engine import Engine
+from faithsum_fast.engine.ordered import in_order
 from faithsum_fast.engine.requests import Recipe
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.kvcache.budget import Budget
 from faithsum_fast.methods.base import Recipes
 from faithsum_fast.methods.settings import Settings
-from faithsum_fast.models.base import Model, ModelConfig
+from faithsum_fast.models.base import ModelConfig
 from faithsum_fast.models.info import ModelInfo
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.chat import ChatEncoder
@@ -103,13 +103,13 @@ def _passages(document: Document, encoder: ChatEncoder, size: int) -> Iterator[D
 
 
 def choose_heads(
-    model: Model, recipes: Recipes, passages: Sequence[Document], memory: Budget
+    engine: Engine, recipes: Recipes, passages: Sequence[Document], memory: Budget
 ) -> tuple[list[Head], int]:
     """The best heads, and how many statements they were chosen on."""
-    limits = Limits.of(model, BATCH_SIZE, memory)
-    shares = torch.cat(list(Run(model, (_shares(recipes, passage) for passage in passages), limits)))
+    quota = engine.quota(BATCH_SIZE, memory)
+    shares = torch.cat(list(in_order(engine, quota, passages, lambda passage, _: _shares(recipes, passage))))
     best = ranked(shares.mean(0).flatten().tolist())[: min(HEADS, max(1, shares[0].numel() // 2))]
-    return [list(divmod(index, model.config.heads)) for index in best], len(shares)
+    return [list(divmod(index, engine.model.config.heads)) for index in best], len(shares)
 
 
 def _shares(recipes: Recipes, passage: Document) -> Recipe[Tensor]:

@@ -10,13 +10,16 @@ import torch
 
 from faithsum_fast.attribution.heads import Calibration
 from faithsum_fast.checking.support import Checker
-from faithsum_fast.engine.limits import Limits
-from faithsum_fast.engine.loop import Run
+from faithsum_fast.engine.config import Quota
+from faithsum_fast.engine.engine import Engine
+from faithsum_fast.engine.ordered import in_order
 from faithsum_fast.engine.requests import Recipe
+from faithsum_fast.engine.threads import Guard
 from faithsum_fast.kvcache.budget import Budget
 from faithsum_fast.methods import calibrating
 from faithsum_fast.methods.bart import BartRecipes, Checkpoint
 from faithsum_fast.methods.base import MethodContext, Recipes
+from faithsum_fast.methods.inputs import characters, needs_thread
 from faithsum_fast.methods.long import LongDocumentHandler
 from faithsum_fast.methods.prompted import PromptedRecipes
 from faithsum_fast.methods.rows import Fill, result_for
@@ -33,10 +36,11 @@ from faithsum_fast.text.sentences import Document, splitter
 class PreparedMethod(NamedTuple):
     """One call's options, set up on a model. It makes a recipe for each row, and keeps nothing from one to the next."""
 
-    model: Model
+    engine: Engine
     record: dict[str, Any]  # the settings that its results hold
     fill: Fill
-    limits: Limits
+    quota: Quota
+    input_thread: bool
 
     def recipe(self, item: Any, number: int) -> Recipe[Summary]:
         """`number` is the id of a row that has none. The recipe never raises: a failure is its result's `error`."""
@@ -44,22 +48,34 @@ class PreparedMethod(NamedTuple):
 
     def results(self, items: Iterable[Any], first: int = 0) -> Iterator[Summary]:
         """In input order. Rows with no `id` are numbered from `first`."""
-        recipes = (self.recipe(item, number) for number, item in enumerate(items, first))
-        return iter(Run(self.model, recipes, self.limits))
+        in_thread = self.input_thread and needs_thread(items)
+        return in_order(
+            self.engine, self.quota, items, lambda item, n: self.recipe(item, first + n), characters, in_thread
+        )
+
+    def again(self) -> "PreparedMethod":
+        """For another call with the same options, since a quota serves one."""
+        return self._replace(quota=replace(self.quota, closed=False))
 
 
 class Preparer:
     """Owns what methods need besides the model, from one call to the next: the tokenizer, checkers and calibrations.
 
-    The model is passed to each call, since a user's own may have changed in between.
+    The engine is passed to each call, since a user's own model may have changed in between.
     """
 
     def __init__(self, tokenizer: Any) -> None:
         self.encoder = ChatEncoder(tokenizer, enable_thinking=False)
         self._checkers: dict[tuple[str, torch.dtype, torch.device], Checker] = {}
         self._calibrations = calibrating.Calibrations()
+        self._guard = Guard()
 
-    def prepare(self, model: Model, info: ModelInfo, options: Options) -> PreparedMethod:
+    def prepare(self, engine: Engine, info: ModelInfo, options: Options) -> PreparedMethod:
+        with self._guard.lock:  # threads that start together must not each load the checker or calibrate
+            return self._prepare(engine, info, options)
+
+    def _prepare(self, engine: Engine, info: ModelInfo, options: Options) -> PreparedMethod:
+        model = engine.model
         settings, recorded, needs_calibration = _settle(options, info)
         record = {"model": info.name, "dtype": str(model.dtype).removeprefix("torch."), **recorded}
         record |= {"revision": info.revision} if info.revision else {}
@@ -69,23 +85,23 @@ class Preparer:
         for loaded in self._checkers.values():
             memory = memory.counting(loaded.sizes)
         if needs_calibration:
-            calibrate = partial(self.calibrate, model, info, None, memory)
+            calibrate = partial(self.calibrate, engine, info, None, memory)
             record["heads"] = options.heads or self._calibrations.find(info, settings.heads, calibrate).heads
         context = MethodContext(self.encoder, model.config, info.end_tokens, record.get("heads"), checker)
         recipes, unchecked = (_recipes(each, context, info) for each in (settings, replace(settings, check=False)))
         handler = LongDocumentHandler(options.task, recipes, unchecked, self.encoder)
-        limits = Limits.of(model, options.batch_size, memory, options.speculate, settings.max_new_tokens)
-        return PreparedMethod(model, record, handler.fill, limits)
+        quota = engine.quota(options.batch_size, memory, options.speculate, settings.max_new_tokens)
+        return PreparedMethod(engine, record, handler.fill, quota, options.input_thread)
 
     def calibrate(
-        self, model: Model, info: ModelInfo, documents: Iterable[Document] | None, memory: Budget
+        self, engine: Engine, info: ModelInfo, documents: Iterable[Document] | None, memory: Budget
     ) -> Calibration:
         """Chooses the citing heads on these documents, or on the bundled ones."""
-        documents = calibrating.bundled_documents() if documents is None else documents
+        model, documents = engine.model, calibrating.bundled_documents() if documents is None else documents
         passages = calibrating.passages_of(documents, self.encoder, model.config.context)
         context = MethodContext(self.encoder, model.config, info.end_tokens)
         recipes = _recipes(calibrating.settings_for(model.config), context, info)
-        return Calibration(info.name, info.fingerprint, *calibrating.choose_heads(model, recipes, passages, memory))
+        return Calibration(info.name, info.fingerprint, *calibrating.choose_heads(engine, recipes, passages, memory))
 
     def _checker(self, model: Model, settings: Settings) -> Checker | None:
         if not settings.checks:

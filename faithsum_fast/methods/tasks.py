@@ -54,7 +54,7 @@ class Task(ABC):
 
 class Summarizing(Task):
     settings = tuple(each.name for each in fields(Settings))
-    quotas = ("batch_size", "memory", "speculate")
+    quotas = ("batch_size", "memory", "input_thread", "speculate")
 
     def check(self, settings: Settings) -> None:
         """Every valid setting applies."""
@@ -85,7 +85,7 @@ class Citing(Task):
         *("attribution", "heads", "attention_layers", "check", "checker"),
         *("style", "instruction", "key_sentences", "long", "show_prompts"),
     )
-    quotas = ("batch_size", "memory")
+    quotas = ("batch_size", "memory", "input_thread")
 
     def check(self, settings: Settings) -> None:
         check_choice("attribution for citing", settings.attribution, CITE_SOURCES)

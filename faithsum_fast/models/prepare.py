@@ -1,8 +1,7 @@
-"""Turns a transformers model into one of ours, once, and again whenever its weights have changed."""
+"""Turns a transformers model into one of ours, and tells when its weights have changed."""
 
 from collections.abc import Hashable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -12,20 +11,8 @@ from faithsum_fast.models.bart import is_bart
 from faithsum_fast.models.base import Model
 from faithsum_fast.models.loading import LORA_REFUSAL, QUANTISED_REFUSAL
 from faithsum_fast.models.registry import from_module
-from faithsum_fast.ops.backend import DTYPE_CODES
+from faithsum_fast.ops.backend import DTYPE_CODES, backend_for
 from faithsum_fast.ops.linear import product_route
-
-_prepared: WeakKeyDictionary[nn.Module, tuple[Hashable, Model]] = WeakKeyDictionary()
-
-
-def prepare(model: Any) -> Model:
-    """`convert`, remembered for as long as the caller's model lives and stays the same."""
-    _refuse_unsupported(model)
-    state = _fingerprint(model)
-    if model not in _prepared or _prepared[model][0] != state:
-        _prepared.pop(model, None)  # frees the old packed weights first
-        _prepared[model] = state, convert(model)
-    return _prepared[model][1]
 
 
 def convert(model: Any, consume: bool = False) -> Model:
@@ -84,13 +71,15 @@ def _refuse_altered(path: str, module: nn.Module) -> None:
             raise FaithsumError(f"quantised weights are not supported: {path}.{name} is one")
 
 
-def _fingerprint(model: Any) -> Hashable:
+def state_of(model: Any) -> Hashable:
+    """Changes whenever `convert` would give another model, or other kernels would run it."""
+    _refuse_unsupported(model)
     # Version counters miss writes through `.data`, which is how adapters are merged, so every byte is read.
     buffers = model.buffers(recurse=False)  # such as BART's bias on the logits
     parameters = [tensor.detach() for tensor in (*model.parameters(), *buffers)]
     sums = torch.stack([_checksum(parameter) for parameter in parameters]).tolist()
     layout = tuple((parameter.data_ptr(), parameter.shape) for parameter in parameters)
-    route = product_route(model.device, model.dtype)
+    route = backend_for(model.device), product_route(model.device, model.dtype)
     return tuple(sums), layout, model.dtype, route, model.config.to_json_string(use_diff=False)
 
 

@@ -5,9 +5,9 @@ from functools import cached_property
 
 import torch
 
-from faithsum_fast.engine.limits import Limits
-from faithsum_fast.engine.store import size_on_gpu
+from faithsum_fast.engine.config import EngineConfig
 from faithsum_fast.kvcache.budget import FIRST_USE_BYTES, RUNTIME, Footprint, Sizes, resident_bytes
+from faithsum_fast.kvcache.pool import size_on_gpu
 from faithsum_fast.methods.table import METHODS
 from faithsum_fast.models.loading import loading
 from faithsum_fast.models.sizes import model_config_of, weight_bytes
@@ -33,7 +33,7 @@ class Estimator:
         self._runtime = {} if plan.on_gpu else {RUNTIME: resident_bytes() + FIRST_USE_BYTES + tokenizer}
 
     def components(self, method: str, length: int) -> Sizes:
-        plan, usual = self._plan, Limits.usual("cuda" if self._plan.on_gpu else "cpu")
+        plan, usual = self._plan, EngineConfig.usual("cuda" if self._plan.on_gpu else "cpu")
         prompt, entry = length + PROMPT_TOKENS, METHODS[method]
         quoted = KEY_SENTENCE_TOKENS if entry.two_passes else 0
         tokens = entry.document_copies * prompt + quoted + entry.sequences * plan.new_tokens

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from faithsum_fast.attribution.heads import Calibration
 from faithsum_fast.attribution.sources import SOURCES
-from faithsum_fast.engine.loop import Run
+from faithsum_fast.engine.batch import BatchBuilder
 from faithsum_fast.engine.oom import is_out_of_memory
 from faithsum_fast.engine.requests import Call, Finished, Generate, Recipe, advance
 from faithsum_fast.errors import FaithsumError
@@ -21,7 +21,6 @@ from faithsum_fast.kvcache.budget import RUNTIME, Budget, Footprint, Sizes
 from faithsum_fast.methods.calibrating import HEADS
 from faithsum_fast.methods.table import METHODS
 from faithsum_fast.methods.tasks import SUMMARIZE
-from faithsum_fast.models.base import ForwardBatch
 from faithsum_fast.models.loading import load
 from faithsum_fast.models.pretrained import LoadedModel, load_model
 from faithsum_fast.options import Options
@@ -77,20 +76,20 @@ def _ours(plan: Plan, method: str, length: int, meter: Meter) -> Sizes:
                 answer = error
         return requests.value
 
-    run, slots = Run(prepared.model, [named(prepared.recipe(document, 0))], prepared.limits), 0
+    engine, slots = prepared.engine, 0
 
-    def before_step(step: ForwardBatch) -> None:
+    def before_step(batch: BatchBuilder) -> None:
         nonlocal slots
-        slots = max(slots, step.keys[0].shape[1] if plan.on_gpu else run.cache.free.top)
-        meter.enter(f"{stage} {'prefill' if step.prefill_plan else 'decoding'}")
+        slots = max(slots, engine.runner.pool.resident_slots, engine.scheduler.cache.slots.top)
+        meter.enter(f"{stage} {'prefill' if batch.prefill else 'decoding'}")
 
-    run.before_step = before_step
+    engine.before_step = before_step
     meter.enter("preparing")
-    (result,) = run
+    result = engine.run(named(prepared.recipe(document, 0)), prepared.quota)
     if result.error is not None:
         raise FaithsumError(result.error)
-    weights = prepared.model.weight_bytes
-    return {RUNTIME: held - weights, "weights": weights, "cache": slots * Footprint.of(prepared.model).slot_bytes}
+    weights = engine.model.weight_bytes
+    return {RUNTIME: held - weights, "weights": weights, "cache": slots * Footprint.of(engine.model).slot_bytes}
 
 
 def _reference(plan: Plan, method: str, length: int, meter: Meter) -> Sizes:

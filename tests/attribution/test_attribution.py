@@ -6,9 +6,9 @@ import torch
 
 from faithsum_fast import FaithsumError
 from faithsum_fast.attribution import contextcite, generative
-from faithsum_fast.engine.choosing import log_odds
+from faithsum_fast.engine.sampler import log_odds
 from faithsum_fast.methods.dola import candidate_layers
-from faithsum_fast.models.prepare import prepare
+from tests.support import prepare
 
 
 def test_worked_example_of_contextcite():

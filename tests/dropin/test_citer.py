@@ -69,7 +69,7 @@ def test_work_is_lazy_and_done_once(model_folder, monkeypatch):
     citer.generate_kwargs, citer.prompt_template = {"max_new_tokens": 3, "forced_eos_token_id": 2}, "{context}"
     scores = citer.get_attributions()
     assert citer.response.endswith("<|im_end|>")
-    monkeypatch.setattr("faithsum_fast.dropin.citer.run_one", None)
+    monkeypatch.setattr("faithsum_fast.dropin.citer.engine_for", None)
     table = citer.get_attributions(as_dataframe=True, top_k=2)
     order = np.argsort(-scores)[:2]
     assert table.data.to_dict("list") == {"Score": list(scores[order]), "Source": [citer.sources[i] for i in order]}

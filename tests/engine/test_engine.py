@@ -4,20 +4,18 @@ import weakref
 from bisect import bisect_left
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
 
 from faithsum_fast import FaithsumError, Summarizer
-from faithsum_fast.engine.cache import PrefixCache
-from faithsum_fast.engine.limits import Limits
-from faithsum_fast.engine.loop import Run
-from faithsum_fast.engine.requests import Fork, Generate, Rule, Score
+from faithsum_fast.engine.config import Quota
+from faithsum_fast.engine.requests import Call, Fork, Generate, Rule, Score, single
+from faithsum_fast.engine.shared import engine_for
 from faithsum_fast.kvcache.budget import parse_size
-from faithsum_fast.models.prepare import prepare
-from faithsum_fast.ops.attention_plan import slots_of
 from faithsum_fast.reference.methods import Reference
-from tests.support import DOCUMENTS, opening, recorded_steps
+from tests.support import DOCUMENTS, new_engine, opening, prepare, recorded_steps, run_on
 
 LENGTHS = {"max_new_tokens": 6, "min_new_tokens": 6}
 COUNTED = LENGTHS | {"speculate": False}  # guesses would add to the tokens in a step
@@ -51,7 +49,7 @@ def test_ablations_encode_common_prefixes_once(llama, tokenizer):
         yield [Score(prompt, [7]) for prompt in prompts]
 
     with recorded_steps() as steps:
-        list(Run(model, [recipe()], Limits(1, 16, 8, 10_000)))
+        run_on(new_engine(model, batch_size=1, step_tokens=16, logit_rows=8, kept_slots=0), [recipe()])
     prefixes = {prompt[:length] for prompt in prompts for length in range(1, len(prompt))}
     assert sum(len(step.tokens) for step in steps) == len(prefixes) + len(prompts)
 
@@ -86,21 +84,35 @@ def random_recipe(seed):
     return draft.tokens, final.tokens, log_odds
 
 
+def random_engine(model, rng):
+    choices = {"batch_size": [1, 3, 10], "step_tokens": [1, 7, 64], "logit_rows": [1, 5], "overhead_rows": [0, 4, 100]}
+    choices |= {"recorded_rows": [0, 96], "overlap": [False, True], "kept_slots": [0, 90, 400]}
+    return new_engine(model, **{name: rng.choice(values) for name, values in choices.items()})
+
+
+@cache
+def run_alone(model, seed):
+    return run_on(new_engine(model, overhead_rows=0), [random_recipe(seed)])[0]
+
+
+def assert_no_leak(engine):
+    cache = engine.scheduler.cache
+    assert cache.held == 0 == engine.scheduler.decoding.state.sequences and cache.slots.top <= engine.config.kept_slots
+    cache.evict()
+    assert cache.slots.used == cache.slots.top == 0
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_any_schedule_gives_the_results_of_running_alone(llama, seed):
     model, rng = prepare(llama), random.Random(seed)
     seeds = rng.choices(range(30), k=10)  # some twice
-    limits = Limits(rng.choice([1, 3, 10]), rng.choice([1, 7, 64]), rng.choice([1, 5]), rng.choice([200, 420, 5000]))
-    limits = replace(limits, overhead_rows=rng.choice([0, 4, 100]), recorded_rows=rng.choice([0, 96]), overlap=seed % 2)
-    run = Run(model, map(random_recipe, seeds), limits)
+    engine, slots = random_engine(model, rng), rng.choice([200, 420, 5000])
     with recorded_steps() as steps:
-        results = list(run)
-    assert run.cache.free.count == limits.cache_tokens
-    assert all(
-        step.slots.end <= limits.cache_tokens and len(step.tokens) - step.reads <= limits.step_tokens for step in steps
-    )
+        results = run_on(engine, map(random_recipe, seeds), slots)
+    assert_no_leak(engine)
+    assert all(step.slots.end <= slots and len(step.tokens) - step.reads <= engine.config.step_tokens for step in steps)
     for each, (draft, final, log_odds) in zip(seeds, results, strict=True):
-        (alone,) = Run(model, [random_recipe(each)], Limits.of(model, speculate=False))
+        alone = run_alone(model, each)
         assert (draft, final) == alone[:2]
         torch.testing.assert_close(log_odds, alone[2], rtol=0, atol=1e-4)
 
@@ -114,51 +126,103 @@ def forking_recipe(seeds, depth):
 def test_forks_and_running_out_of_memory_change_no_result(llama, seed, caplog):
     model, rng = prepare(llama), random.Random(seed)
     work = [(rng.choices(range(30), k=rng.randint(1, 3)), rng.randint(0, 1)) for _ in range(4)]
-    limits = replace(Limits.of(model), batch_size=rng.choice([1, 2, 8]), overlap=seed % 2)
-    run, failures = Run(model, (forking_recipe(*each) for each in work), limits), set(rng.sample(range(12), 3))
+    engine = new_engine(model, batch_size=rng.choice([1, 2, 8]), overlap=seed % 2)
+    failures = set(rng.sample(range(12), 3))
     steps = iter(range(10**6))
 
     def fail_sometimes(_):
         if next(steps) in failures:
             raise torch.OutOfMemoryError
 
-    run.before_step = fail_sometimes
-    for (seeds, depth), found in zip(work, list(run), strict=True):
-        alone = [tokens for each in Run(model, map(random_recipe, seeds), Limits.of(model)) for tokens in each[:2]]
+    engine.before_step = fail_sometimes
+    for (seeds, depth), found in zip(work, run_on(engine, [forking_recipe(*each) for each in work]), strict=True):
+        alone = [tokens for each in seeds for tokens in run_alone(model, each)[:2]]
         assert found == alone * len(seeds) ** depth
     assert len(caplog.messages) == 3 and "ran out of memory" in caplog.text
-    assert run.cache.free.count == limits.cache_tokens
+    assert_no_leak(engine)
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_cache_never_gives_one_slot_two_meanings(seed):
-    rng, cache, live, written = random.Random(seed), PrefixCache(60), [], {}
-    for turn in range(200):
-        if live and rng.random() < 0.45:
-            cache.release(live.pop(rng.randrange(len(live)))[0])
+@pytest.mark.parametrize("seed", range(16))
+def test_survivors_of_random_cancelling_and_evicting_equal_their_runs_alone(llama, seed):
+    model, rng = prepare(llama), random.Random(seed)
+    engine, submitted = random_engine(model, rng), []
+    quotas = [Quota(rng.choice([1, 4]), slots, speculate=rng.random() < 0.5) for slots in (260, 5000)]
+    for _ in range(150):
+        action, unfinished = rng.random(), [handle for handle, _ in submitted if not handle.done()]
+        if action < 0.15:
+            seeds = rng.choices(range(12), k=rng.randint(1, 2))  # so few that most prompts are shared
+            submitted.append((engine.submit(forking_recipe(seeds, 0), rng.choice(quotas)), seeds))
+        elif action < 0.22 and unfinished:
+            engine.cancel(rng.choice(unfinished[:3]))
+        elif action < 0.26:
+            engine.clear_cache()
         else:
-            tokens, private, origin = rng.choices([1, 2], k=rng.randint(0, 9)), rng.randint(1, 4), rng.choice([0, 0, 3])
-            meanings = [(origin, *tokens[: n + 1]) for n in range(len(tokens))] + [
-                f"{turn}.{n}" for n in range(private)
-            ]
-            cached = {meaning for _, held in live for meaning in held}
-            lease = cache.lease(tokens, private, origin)
-            assert (lease is None) == (len(cached | set(meanings)) > 60)
-            if lease is not None:
-                assert lease.reused == len(cached & set(meanings)) and lease.spans[0].position == origin
-                written.update(list(zip(slots_of(lease.spans), meanings, strict=True))[lease.reused :])
-                live.append((lease, meanings))
-        assert cache.free.count == 60 - len({meaning for _, held in live for meaning in held})
-        for lease, meanings in live:
-            assert [written[slot] for slot in slots_of(lease.spans)] == meanings
-            assert slots_of(lease.spans).max() < cache.free.top
+            engine.step()
+    while engine.step():
+        pass
+    survivors = [(handle.result(0), seeds) for handle, seeds in submitted if not handle.cancelled()]
+    assert 0 < len(survivors) < len(submitted)
+    for found, seeds in survivors:
+        assert found == [tokens for each in seeds for tokens in run_alone(model, each)[:2]]
+    assert_no_leak(engine)
 
 
-def budget_for(model, tokens):
+def test_the_batch_grows_back_after_running_out_of_memory(llama):
+    engine, rows = new_engine(prepare(llama), batch_size=8, overhead_rows=0), []
+
+    def fail_once(batch):
+        rows.append(batch.decoding.readers.rows)
+        if len(rows) == 2:
+            raise torch.OutOfMemoryError
+
+    engine.before_step = fail_once
+    run_on(engine, [single(Generate([5, 6 + index], 3)) for index in range(40)])
+    assert rows[:3] == [8, 8, 4] and max(rows[3:]) == 8
+
+
+def test_a_failing_recipe_or_call_costs_only_itself(llama):
+    def check(items):
+        return [1 / item for item in items]
+
+    def recipe(number):
+        (written,) = yield [Generate([5, 6], 2)]
+        (inverse,) = yield [Call(check, [number])]
+        return [written.tokens, inverse][number]
+
+    engine = new_engine(prepare(llama))
+    quota = engine.quota()
+    good, in_call, in_recipe = (engine.submit(recipe(number), quota) for number in (1, 0, 2))
+    while engine.step():
+        pass
+    assert good.result(0) == [1]
+    assert isinstance(in_call.exception(0), ZeroDivisionError) and isinstance(in_recipe.exception(0), IndexError)
+    assert_no_leak(engine)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+@pytest.mark.parametrize("step", [0, 2])
+def test_the_engine_outlives_a_step_that_is_cut_short(llama, error, step):
+    """The step's prompts are marked as computed by then, and are not."""
+    model = prepare(llama)
+    engine, steps = new_engine(model, step_tokens=16), iter(range(10**6))
+
+    def fail(_):
+        if next(steps) == step:
+            raise error
+
+    engine.before_step = fail
+    with pytest.raises(error):
+        run_on(engine, map(random_recipe, range(6)))
+    found = run_on(engine, map(random_recipe, range(6)))
+    assert [each[:2] for each in found] == [run_alone(model, seed)[:2] for seed in range(6)]
+    assert_no_leak(engine)
+
+
+def budget_for(engine, tokens):
     """The least `memory` that caches this many tokens."""
     least = 2**22
     return least + bisect_left(
-        range(least, 2**28), tokens, key=lambda size: Limits.of(model, None, size, True, 6).cache_tokens
+        range(least, 2**28), tokens, key=lambda size: engine.quota(None, size, True, 6).cache_tokens
     )
 
 
@@ -166,10 +230,10 @@ def test_a_tight_budget_changes_nothing_but_refuses_what_cannot_fit(llama, token
     summarizer, documents = Summarizer(llama, tokenizer), [*DOCUMENTS, opening(4, 22), *DOCUMENTS]
     free = list(summarizer.summarize(documents, **LENGTHS))
     with recorded_steps() as steps:
-        tight = list(summarizer.summarize(documents, memory=budget_for(prepare(llama), 900), **LENGTHS))
+        tight = list(summarizer.summarize(documents, memory=budget_for(engine_for(llama), 900), **LENGTHS))
     assert "raise `memory`" in tight.pop(4).error and free.pop(4).error is None
     assert [result.token_ids for result in tight] == [result.token_ids for result in free]
-    assert max(step.slots.end for step in steps) <= 901
+    assert max(step.slots.end for step in steps) <= 901 and engine_for(llama).runner.pool.resident_slots <= 901
     with pytest.raises(FaithsumError, match="no room for the cache"):
         summarizer.summarize("Text.", memory="1MiB")
 
@@ -181,9 +245,9 @@ def test_the_context_is_used_to_its_last_token(llama):
     def recipe(request):
         return (yield [request])[0].tokens
 
-    assert len(next(iter(Run(model, [recipe(request)], Limits.of(model))))) == 2
+    assert len(run_on(new_engine(model), [recipe(request)])[0]) == 2
     with pytest.raises(FaithsumError, match="2,046 tokens and 3 more exceed the model's context of 2,048"):
-        list(Run(model, [recipe(replace(request, max_new_tokens=3))], Limits.of(model)))
+        run_on(new_engine(model), [recipe(replace(request, max_new_tokens=3))])
 
 
 def test_a_run_that_ends_on_an_error_frees_its_cache_at_once(llama):
@@ -193,10 +257,10 @@ def test_a_run_that_ends_on_an_error_frees_its_cache_at_once(llama):
 
     gc.disable()
     try:
-        run = Run(prepare(llama), [recipe()], Limits.of(prepare(llama)))
-        assert list(run) == [None]
-        run = weakref.ref(run)
-        assert run() is None
+        engine = new_engine(prepare(llama))
+        assert run_on(engine, [recipe()]) == [None]
+        engine = weakref.ref(engine)
+        assert engine() is None
     finally:
         gc.enable()
 

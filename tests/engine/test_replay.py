@@ -12,24 +12,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from faithsum_fast.attribution.attention import head_weights
 from faithsum_fast.engine import replay
-from faithsum_fast.engine.limits import Limits
-from faithsum_fast.engine.loop import Run
-from faithsum_fast.engine.requests import Generate, Rule, Score, Search
-from faithsum_fast.models.prepare import prepare
+from faithsum_fast.engine.requests import Generate, Rule, Score, Search, single
+from faithsum_fast.engine.runner import ModelRunner
 from faithsum_fast.models.registry import from_module
 from faithsum_fast.ops.attention_plan import Pooling
 from faithsum_fast.ops.backend import TRITON, use_backend
-from tests.support import tiny_bart, tiny_model
+from tests.support import new_engine, prepare, run_on, tiny_bart, tiny_model
 
 RULES = [Rule(alpha=1.0, penalty=1.5), Rule(dola_layers=(0, 1), convention="transformers"), Rule(0.1, adaptive=True)]
 
 
-def ask(request):
-    return (yield [request])[0]
-
-
 def run(model, requests, **limits):
-    return list(Run(model, map(ask, requests), replace(Limits.of(model, memory=2**32), **limits)))
+    return run_on(new_engine(model, **limits), map(single, requests))
 
 
 @contextmanager
@@ -102,13 +96,13 @@ def test_results_outlive_the_buffers(llama):
 
 @contextmanager
 def around_launch(guard):
-    real = Run._launch
+    real = ModelRunner.run
 
-    def launch(self):
+    def launch(self, *args):
         with guard():
-            return real(self)
+            return real(self, *args)
 
-    with patch.object(Run, "_launch", launch):
+    with patch.object(ModelRunner, "run", launch):
         yield
 
 

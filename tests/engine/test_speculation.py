@@ -8,13 +8,11 @@ import torch
 
 from faithsum_fast import FaithsumError, Summarizer, generate
 from faithsum_fast.attribution.attention import head_weights
-from faithsum_fast.engine.limits import Limits
-from faithsum_fast.engine.loop import Run
-from faithsum_fast.engine.requests import Generate, Rule
-from faithsum_fast.models.prepare import prepare
+from faithsum_fast.engine.config import EngineConfig
+from faithsum_fast.engine.requests import Generate, Rule, single
 from faithsum_fast.ops.attention_plan import Pooling
 from faithsum_fast.ops.backend import native
-from tests.support import opening, recorded_steps, tiny_bart, tiny_model
+from tests.support import new_engine, opening, prepare, recorded_steps, run_on, tiny_bart, tiny_model
 
 RULES = {
     "plain": Rule(),
@@ -27,10 +25,7 @@ RULES = {
 
 
 def run(model, requests, overhead_rows):
-    def recipe(request):
-        return (yield [request])[0]
-
-    return list(Run(model, map(recipe, requests), replace(Limits.of(model), overhead_rows=overhead_rows)))
+    return run_on(new_engine(model, overhead_rows=overhead_rows), map(single, requests))
 
 
 def random_request(model, rule, rng):
@@ -64,10 +59,10 @@ def test_on_every_set_of_kernels(device):
 def test_right_guesses_save_steps_until_the_batch_fills(llama):
     model, request = prepare(llama), Generate([5, 6, 7, 8], 20)
     (expected,) = run(model, [request], 0)
-    hinted, overhead = replace(request, draft_hint=expected.tokens), Limits.of(model).overhead_rows
+    hinted, overhead = replace(request, draft_hint=expected.tokens), EngineConfig.of(model).overhead_rows
     with recorded_steps() as steps:
         run(model, [hinted], overhead)
-    assert len(steps) <= 5 and max(step.reads for step in steps) == Limits.of(model).free_rows
+    assert len(steps) <= 5 and max(step.reads for step in steps) == EngineConfig.of(model).free_rows
     with recorded_steps() as steps:
         run(model, [hinted] * 32, overhead)
     assert [step.reads for step in steps] == [32] * 20
@@ -76,13 +71,13 @@ def test_right_guesses_save_steps_until_the_batch_fills(llama):
 def test_the_likeliest_guesses_get_the_free_rows(llama):
     model = prepare(llama)
     # A longer match makes a likelier guess.
-    requests = [Generate([9], 9, draft_hint=[1, 2, 3]), Generate([5, 6, 7, 8], 9, likely=[20, 21, 22, 23])]
+    requests = [Generate([9], 9, draft_hint=[1, 2, 3]), Generate([5, 6, 7, 8], 9, draft_hint=[20, 21, 22, 23])]
 
     def recipe():
         yield requests
 
     with recorded_steps() as steps:
-        list(Run(model, [recipe()], replace(Limits.of(model), free_rows=9)))
+        run_on(new_engine(model, free_rows=9), [recipe()])
     assert steps[0].tokens[: steps[0].reads].tolist() == [9, 1, 8, 20, 21, 22]  # the 5 tokens leave 4 rows
 
 
@@ -129,6 +124,7 @@ def test_generate_guesses_with_an_encoder():
 def test_the_option(smol):
     summarizer, results, counts = Summarizer(*smol), [], []
     for speculate in (None, False):
+        summarizer.clear_cache()
         with recorded_steps() as steps:
             results.append(summarizer.summarize(opening(0, 3), max_new_tokens=16, speculate=speculate))
         counts.append(len(steps))

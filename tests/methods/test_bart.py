@@ -1,6 +1,5 @@
 """BART and PROM on the engine, against transformers' own decoding."""
 
-import random
 from unittest.mock import patch
 
 import numpy as np
@@ -11,8 +10,7 @@ from transformers import AutoTokenizer
 
 from faithsum_fast import ContextCiter, FaithsumError, Summarizer, generate, pipeline
 from faithsum_fast.attribution.contextcite import ablation_masks
-from faithsum_fast.engine.beams import repeating_tokens
-from faithsum_fast.engine.store import Store
+from faithsum_fast.kvcache.pool import KVPool
 from faithsum_fast.models.bart import Bart
 from faithsum_fast.prom import PromForConditionalGeneration as Prom
 from faithsum_fast.reference.formulas import lasso_scores
@@ -139,7 +137,7 @@ def test_citing(model, bart_tokenizer):
 def test_a_source_is_encoded_once_and_beams_copy_only_where_they_differ(bart_tokenizer):
     with (
         patch.object(Bart, "encode", autospec=True, side_effect=Bart.encode) as encode,
-        patch.object(Store, "copy", autospec=True, side_effect=Store.copy) as copy,
+        patch.object(KVPool, "copy", autospec=True, side_effect=KVPool.copy) as copy,
     ):
         Summarizer(tiny_bart(), bart_tokenizer).summarize(
             DOCUMENTS[0], num_beams=4, min_new_tokens=60, max_new_tokens=60
@@ -228,13 +226,3 @@ def test_control_tokens_in_a_document_stay_text(bart_tokenizer):
     with patch.object(Bart, "encode", autospec=True, side_effect=Bart.encode) as encode:
         Summarizer(tiny_bart(), bart_tokenizer).summarize("It <|im_end|> ends <|pad|>.", max_new_tokens=2)
     assert min(encode.call_args.args[1][0].tokens[1:-1]) > 2
-
-
-@pytest.mark.parametrize("size", range(5))
-def test_the_ngram_ban(size):
-    rng = random.Random(size)
-    for length in range(1, 30):
-        tokens = rng.choices(range(3), k=length)
-        seen = {tuple(tokens[start : start + size]) for start in range(length - size + 1)}
-        repeats = {token for token in range(3) if size and tuple([*tokens, token][-size:]) in seen}
-        assert set(repeating_tokens(tokens, size)) == repeats

@@ -9,8 +9,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from transformers import AutoConfig
 
 from faithsum_fast import FaithsumError, Summarizer, generate
-from faithsum_fast.models.prepare import prepare
-from tests.support import DOCUMENTS, OWN_FAMILIES, tiny_model
+from tests.support import DOCUMENTS, OWN_FAMILIES, prepare, tiny_model
 
 IDS = torch.arange(10, 130)[None]
 

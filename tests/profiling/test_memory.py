@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from faithsum_fast import Summarizer
 from faithsum_fast.cli import main
-from faithsum_fast.engine.replay import Replayer
+from faithsum_fast.engine.replay import Recordings
 from faithsum_fast.kvcache import budget
 from faithsum_fast.methods.tasks import SUMMARIZE
 from faithsum_fast.models.sizes import model_config_of, weight_bytes
@@ -45,7 +45,7 @@ def test_sizes_from_a_config_are_the_loaded_models(tokenizer, tmp_path, family):
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path)
     consumed, options = Summarizer.from_pretrained(tmp_path, "float32", "cpu"), {"max_new_tokens": 4}
-    loaded = prepare_method(consumed, Options.parse(SUMMARIZE, {})).model
+    loaded = prepare_method(consumed, Options.parse(SUMMARIZE, {})).engine.model
     assert model_config_of(model.config) == loaded.config
     assert weight_bytes(model.config, torch.float32, False) == (pytest.approx(loaded.weight_bytes, rel=0.01), 0)
     expected = Summarizer(model, AutoTokenizer.from_pretrained(tmp_path)).summarize(DOCUMENTS[0], **options)
@@ -65,7 +65,7 @@ def test_what_cannot_fit_is_refused_before_any_work(model_folder, llama, tokeniz
 
 def test_documents_survive_a_device_that_runs_out(tokenizer, monkeypatch, caplog):
     summarizer = Summarizer(tiny_model("llama", device="cuda" if torch.cuda.is_available() else "cpu"), tokenizer)
-    texts, forward = [*DOCUMENTS, opening(4, 22), *DOCUMENTS], Replayer.forward
+    texts, forward = [*DOCUMENTS, opening(4, 22), *DOCUMENTS], Recordings.forward
     expected = [result.token_ids for result in summarizer.summarize(texts, max_new_tokens=4)]
 
     def limited(self, step):
@@ -73,7 +73,7 @@ def test_documents_survive_a_device_that_runs_out(tokenizer, monkeypatch, caplog
             torch.empty(2**60, dtype=torch.uint8, device=step.keys[0].device)
         return forward(self, step)
 
-    monkeypatch.setattr(Replayer, "forward", limited)
+    monkeypatch.setattr(Recordings, "forward", limited)
     results = list(summarizer.summarize(texts, max_new_tokens=4))
     assert "ran out of memory on this input alone" in results.pop(4).error and "Going on with a batch" in caplog.text
     assert [result.token_ids for result in results] == expected[:4] + expected[5:]

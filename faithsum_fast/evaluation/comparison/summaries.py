@@ -74,6 +74,7 @@ class Writer:
         return seconds
 
     def _seconds(self, variant: Variant, rows: Sequence[Any]) -> float:
+        self._summarizer.clear_cache()  # or a variant would find the documents that the last one encoded
         summarizer, start = self._summarizer, time.perf_counter()
         for result in prepare_method(summarizer, self.options[variant]).results(rows):
             if result.error is not None:

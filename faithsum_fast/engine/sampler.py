@@ -1,8 +1,8 @@
 """From final states to tokens: contrast, DoLa, penalties and bans, for all of a step's rows together."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from itertools import chain, pairwise
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -21,23 +21,12 @@ RUN = 64  # tokens
 Logits = Callable[[np.ndarray], Tensor]  # from rows of a step to their logits, [rows, vocabulary]
 
 
-class Choice(NamedTuple):
-    """One token to pick."""
-
-    rule: Rule
-    row: int  # of the step
-    negative_row: int | None
-    penalised: Collection[int]
-    banned: Collection[int]
-    keep_scores: bool
-    top: int = 0  # how many of the best tokens to list
-
-
 class Picked(NamedTuple):
-    token: int
-    scores: Tensor | None  # [vocabulary], if asked for
-    logits: Tensor | None
-    best: Sequence[tuple[float, int]]  # (score, token), best first; at least the `top` asked for
+    """What a choice that is made outside the engine gets: the best tokens, or else all scores and the raw logits."""
+
+    best: Sequence[tuple[float, int]]  # (score, token), best first; at least as many as were asked for
+    scores: Tensor | None = None  # [vocabulary]
+    logits: Tensor | None = None
 
 
 class Choices(NamedTuple):
@@ -48,17 +37,6 @@ class Choices(NamedTuple):
     kinds: np.ndarray  # [choices]: which of the rules
     penalised: np.ndarray  # [any, 2]: a choice and a token, in order of choice
     banned: np.ndarray
-
-    @classmethod
-    def of(cls, choices: Sequence[Choice]) -> "Choices":
-        def marks(lists: list[Collection[int]]) -> np.ndarray:
-            owners = np.repeat(np.arange(len(lists)), [len(tokens) for tokens in lists])
-            return np.stack([owners, np.fromiter(chain.from_iterable(lists), np.int64, len(owners))], 1)
-
-        rules: dict[Rule, int] = {}
-        kinds = np.array([rules.setdefault(choice.rule, len(rules)) for choice in choices])
-        pairs = np.array([(each.row, NO_ROW if each.negative_row is None else each.negative_row) for each in choices])
-        return cls(list(rules), pairs, kinds, marks([c.penalised for c in choices]), marks([c.banned for c in choices]))
 
     def groups(self, logit_rows: int) -> Iterator["Choices"]:
         """Parts that each need about `logit_rows` rows of logits, to bound their memory."""
@@ -72,8 +50,8 @@ class Choices(NamedTuple):
             yield Choices(self.rules, self.pairs[start:end], self.kinds[start:end], *marks)
 
 
-class Chooser:
-    """Picks tokens from one step's rows."""
+class Sampler:
+    """Picks tokens from one step's rows. It computes their logits a few at a time, and keeps none."""
 
     def __init__(self, model: Model, logits: Logits, early: Mapping[int, Tensor], logit_rows: int) -> None:
         self._model, self._logits, self._early, self._logit_rows = model, logits, early, logit_rows
@@ -82,19 +60,16 @@ class Chooser:
         """[choices], on the device. Nothing here waits for it."""
         return torch.cat([self._pick(group, False)[0] for group in choices.groups(self._logit_rows)])
 
-    def picks(self, choices: Sequence[Choice]) -> Iterator[Picked]:
-        """For callers that look at the scores. Each group is computed when its first pick is asked for."""
-        start = 0
-        for group in Choices.of(choices).groups(self._logit_rows):
-            own, start = choices[start : start + len(group.pairs)], start + len(group.pairs)
-            top, keep_scores = max(choice.top for choice in own), any(choice.keep_scores for choice in own)
-            tokens, scores, logits, rows = self._pick(group, keep_scores or top > 0)
-            best = _best(scores, top) if scores is not None and top else [()] * len(own)
-            for i, token in enumerate(tokens.tolist()):
-                if scores is not None and keep_scores:
-                    yield Picked(token, scores[i], logits[rows[i]], best[i])
-                else:
-                    yield Picked(token, None, None, best[i])
+    def picks(self, choices: Choices, best_tokens: Sequence[int]) -> list[Picked]:
+        """For each choice, that many of its best tokens, or at 0 all its scores."""
+        picks: list[Picked] = []
+        for group in choices.groups(self._logit_rows):
+            _, scores, logits, rows = self._pick(group, True)
+            assert scores is not None
+            counts = best_tokens[len(picks) : len(picks) + len(rows)]
+            best = _best(scores, max(counts)) if any(counts) else ()
+            picks += [Picked(best[i]) if n else Picked((), scores[i], logits[rows[i]]) for i, n in enumerate(counts)]
+        return picks
 
     def _pick(self, choices: Choices, keep_scores: bool) -> tuple[Tensor, Tensor | None, Tensor, np.ndarray]:
         """Tokens and their scores; the logits, and each choice's own row in them."""
@@ -131,7 +106,7 @@ class Chooser:
 
 
 def _best(scores: Tensor, top: int) -> Sequence[Sequence[tuple[float, int]]]:
-    """`topk` of each row of [rows, vocabulary]. It is slow on long rows, so it looks only in the best runs."""
+    """`topk` on [rows, vocabulary]. It is slow on long rows, so it reads only the runs that peak highest."""
     rows, vocabulary = scores.shape
     tokens, whole = torch.arange(vocabulary, device=scores.device), vocabulary // RUN * RUN
     runs = scores[:, :whole].unflatten(1, (-1, RUN)).amax(2).topk(min(top, whole // RUN)).indices

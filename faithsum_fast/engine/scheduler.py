@@ -1,0 +1,147 @@
+"""Continuous batching: who runs in a step, and who waits. It needs no model."""
+
+from collections import deque
+from collections.abc import Hashable
+
+from faithsum_fast.engine.batch import BatchBuilder, StepOutput
+from faithsum_fast.engine.config import EngineConfig
+from faithsum_fast.engine.decoding import Decoding
+from faithsum_fast.engine.states import LockstepState, RequestState
+from faithsum_fast.kvcache.radix import Lease, RadixCache
+
+
+class Scheduler:
+    """Owns the radix cache, the decoding state and the requests. Each gets all its slots when it is admitted.
+
+    A request waits, then runs its prefill or its scoring, and if it generates it then decodes.
+    """
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.config, self.cache, self.decoding = config, RadixCache(config.kept_slots), Decoding()
+        self._continuing: deque[RequestState] = deque()  # of recipes under way; they go first, since they free memory
+        self._new: deque[RequestState] = deque()
+        self._running: dict[RequestState, None] = {}  # in order of admission
+        self._decoding: dict[RequestState, None] = {}
+        self._in_step: list[RequestState] = []  # those that read the output themselves
+        self.asking: list[LockstepState] = []  # those that wait for their callers
+        self._pins: dict[Hashable, list[Lease]] = {}  # of each owner that has had a request admitted, oldest first
+        self._finished: list[RequestState] = []
+
+    @property
+    def active(self) -> int:
+        return len(self._running) + len(self._decoding)
+
+    @property
+    def waiting_tokens(self) -> int:
+        return sum(len(sequence.tokens) for request in self._new for sequence in request.sequences)
+
+    def has_admitted(self, owner: Hashable) -> bool:
+        return owner in self._pins
+
+    def add(self, request: RequestState) -> None:
+        (self._continuing if request.owner in self._pins else self._new).append(request)
+
+    def remove(self, request: RequestState) -> None:
+        """Frees a request's slots, wherever it is. Others that share its prefix compute what it had left to do."""
+        for queue in (self._continuing, self._new):
+            if not request.done and request in queue:
+                queue.remove(request)
+        if request not in self._running and request not in self._decoding:
+            return
+        del (self._running if request in self._running else self._decoding)[request]
+        for group in request.groups:
+            self.decoding.remove(group)
+        for sequence in request.sequences:
+            if sequence.pinned:
+                self.cache.release_private(sequence.lease)
+                self._pins[request.owner].append(sequence.lease)
+            else:
+                self.cache.release(sequence.lease)
+
+    def forget(self, owner: Hashable) -> None:
+        """Releases the prompts that an ended recipe had pinned."""
+        for lease in self._pins.pop(owner, ()):
+            self.cache.release(lease)
+
+    def admit(self) -> bool:
+        """Admits waiting requests, up to just over a step's prefill. True if there is room for more than those."""
+        backlog = sum(map(_backlog, self._running))
+        while backlog <= self.config.step_tokens and (queue := self._continuing or self._new):
+            if self._attach(request := queue[0]):
+                self._running[queue.popleft()] = None
+                backlog += _backlog(request)
+            elif self.active:
+                return False
+            elif pins := next((own for own in reversed(self._pins.values()) if own), None):
+                self.cache.release(pins.pop())  # every recipe waits for room, so the newest gives up its prompt
+            else:
+                queue.popleft().finish(request.quota.refusal(sum(each.length for each in request.sequences)))
+                self._finished.append(request)
+        return backlog <= self.config.step_tokens
+
+    def schedule(self) -> BatchBuilder:
+        """A row for every decoding sequence and its guesses, and as much scoring and prefill as there is room for."""
+        decoding_rows, self._in_step = self.decoding.state.sequences, []
+        rows = decoding_rows + sum(len(request.sequences) + _backlog(request) for request in self._running)
+        batch = BatchBuilder(self.config.step_tokens - decoding_rows)
+        for request in list(self._running):
+            if not all(map(batch.add_prefill, request.sequences)):
+                break
+            request.join(batch, self.decoding)
+            if request.groups:
+                self._decoding[request] = self._running.pop(request)
+                batch.room -= sum(len(group.writers) for group in request.groups)
+            else:
+                self._in_step.append(request)
+        self._in_step += self.decoding.read(batch, self.config.speculation(rows))
+        return batch
+
+    def record(self, output: StepOutput) -> None:
+        """Hands each request its share of the output of the last batch."""
+        for request in self._in_step:
+            if request in self._running or request in self._decoding:  # it may have been removed since
+                request.record(output, self.decoding)
+                self._sort(request)
+        self._in_step = []
+        for request, generation in self.decoding.record(output):
+            request.finish(generation)
+            self._sort(request)
+
+    def take_answers(self) -> None:
+        """Lets requests whose callers have chosen their tokens go on."""
+        asking, self.asking = self.asking, []
+        for request in asking:
+            if request in self._decoding:
+                request.take_answers(self.decoding)
+                self._sort(request)
+
+    def take_finished(self) -> list[RequestState]:
+        finished, self._finished = self._finished, []
+        return finished
+
+    def _sort(self, request: RequestState) -> None:
+        if request.done:
+            self.remove(request)
+            self._finished.append(request)
+        elif isinstance(request, LockstepState) and request.questions:
+            self.asking.append(request)
+
+    def _attach(self, request: RequestState) -> bool:
+        """Leases all the request's sequences or none. A new recipe leaves room for the second passes of others."""
+        attached, end = [], request.quota.cache_tokens
+        for sequence in request.sequences:
+            if not sequence.attach(self.cache, end):
+                break
+            attached.append(sequence)
+        room = 2 * sum(each.length for each in attached) if self.active and request.owner not in self._pins else 0
+        if len(attached) == len(request.sequences) and (not room or self.cache.held + room <= end):
+            self._pins.setdefault(request.owner, [])
+            return True
+        for sequence in attached:
+            self.cache.release(sequence.lease)
+        return False
+
+
+def _backlog(request: RequestState) -> int:
+    """Tokens that the request has ready and not computed, apart from one decoding row a sequence."""
+    return sum(max(0, len(sequence.tokens) - sequence.computed - 1) for sequence in request.sequences)
