@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from faithsum_fast.kvcache.slots import Extent, FreeSlots
+from faithsum_fast.kvcache.slots import LEAST_EXTENT, Extent, FreeSlots
 from faithsum_fast.ops.attention_plan import Span
 
 
@@ -66,7 +66,8 @@ class RadixCache:
             node.holders += 1
             self._unheld.pop(node, None)
         lease, needed, low_end = Lease([], leaf, []), len(shared) - matched + private, min(self.kept_slots, end)
-        while not (fits_low := self.slots.count_below(low_end) >= needed) and self._unheld:
+        least = max(1, min(needed, LEAST_EXTENT))
+        while not (fits_low := self.slots.count_below(low_end, least) >= needed) and self._unheld:
             self._cut(next(iter(self._unheld)), 0)
         if self.slots.count_below(end) < needed:
             self.release(lease)

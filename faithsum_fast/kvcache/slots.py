@@ -3,6 +3,7 @@
 from bisect import bisect
 
 MOST_SLOTS = 2**30
+LEAST_EXTENT = 64  # smaller gaps are filled last, or a long-lived cache would be cut into ever smaller pieces
 
 Extent = tuple[int, int]  # first slot, length
 
@@ -19,16 +20,18 @@ class FreeSlots:
         """One past the highest slot in use."""
         return self._extents[-1][0]
 
-    def count_below(self, end: int) -> int:
-        return sum(min(length, end - start) for start, length in self._extents if start < end)
+    def count_below(self, end: int, least: int = 1) -> int:
+        """In extents of at least `least` slots."""
+        return sum(size for start, length in self._extents if (size := min(length, end - start)) >= least)
 
     def take(self, count: int, end: int) -> list[Extent]:
         """Slots below `end`, in one extent if there is room. There must be enough of them."""
         taken = []
         while count:
-            fitting = (i for i, (start, length) in enumerate(self._extents) if min(length, end - start) >= count)
-            start, length = self._extents[index := next(fitting, 0)]
-            used = min(count, length)
+            sizes = [min(length, end - start) for start, length in self._extents]
+            index = next(i for least in (count, LEAST_EXTENT, 1) for i, size in enumerate(sizes) if size >= least)
+            start, length = self._extents[index]
+            used = min(count, sizes[index])
             self._extents[index : index + 1] = [(start + used, length - used)] if used < length else []
             taken.append((start, used))
             count, self.used = count - used, self.used + used

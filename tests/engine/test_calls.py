@@ -221,7 +221,7 @@ def test_memory_is_flat_over_a_thousand_calls(model_folder):
     for call in range(1000):
         text = f"{call} things happened. {DOCUMENTS[2][:60]}"
         summarizer.summarize(text, "cad", alpha=call / 1000, max_new_tokens=2)
-        if call in (399, 999):  # the kept prefixes have reached their limit by the first
+        if call in (599, 999):  # the kept prefixes have reached their limit by the first
             gc.collect()
             sizes.append((sys.getallocatedblocks(), psutil.Process().memory_info().rss))
     assert engine.config.kept_slots * 0.9 < engine.runner.pool.resident_slots <= engine.config.kept_slots
