@@ -10,10 +10,10 @@ from weakref import WeakKeyDictionary
 import torch
 
 from faithsum_fast.attribution.heads import Calibration
+from faithsum_fast.calls.ordered import in_order
+from faithsum_fast.calls.shared import engine_for, release
 from faithsum_fast.engine.config import Quota
 from faithsum_fast.engine.engine import Engine
-from faithsum_fast.engine.ordered import in_order
-from faithsum_fast.engine.shared import engine_for, release
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.kvcache.budget import Budget
 from faithsum_fast.methods.preparing import PreparedMethod, Preparer

@@ -6,11 +6,11 @@ from unittest.mock import patch
 
 import torch
 
+from faithsum_fast.calls.ordered import in_order
+from faithsum_fast.calls.shared import engine_for
 from faithsum_fast.engine.config import EngineConfig, Quota
 from faithsum_fast.engine.engine import Engine
-from faithsum_fast.engine.ordered import in_order
 from faithsum_fast.engine.replay import Recordings
-from faithsum_fast.engine.shared import engine_for
 from faithsum_fast.profiling.random_models import TINY, TINY_BART, random_model
 from faithsum_fast.profiling.stand_ins import END_TOKEN, LLAMA3_ROPE
 from faithsum_fast.reference.agreement import SCORE_TOLERANCE, score_error, verdict

@@ -15,8 +15,8 @@ from benchmarks.harness.articles import SAMPLES, read_articles
 from benchmarks.harness.floor import Pass, Sizes, least_work
 from benchmarks.harness.machine import measure_rates, seconds_of
 from faithsum_fast import Summarizer, Summary, generate
+from faithsum_fast.calls.shared import engine_for
 from faithsum_fast.engine.replay import Recordings
-from faithsum_fast.engine.shared import engine_for
 from faithsum_fast.profiling.random_models import TINY, random_model
 from faithsum_fast.profiling.stand_ins import LLAMA_8B, small_tokenizer
 from faithsum_fast.reference.agreement import SCORE_TOLERANCE, score_error, verdict

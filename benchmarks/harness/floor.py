@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from faithsum_fast.engine.shared import engine_for
+from faithsum_fast.calls.shared import engine_for
 
 Prompt = Sequence[int]
 Pass = Sequence[Prompt]  # the streams that decode together: one, or a contrasted pair

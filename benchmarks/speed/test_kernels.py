@@ -15,7 +15,7 @@ from benchmarks.harness.kernel_cases import kernel_cases
 from benchmarks.harness.machine import seconds_of
 from benchmarks.harness.ratios import TWIN
 from benchmarks.speed.conftest import Figures, Timer
-from faithsum_fast.engine.shared import engine_for
+from faithsum_fast.calls.shared import engine_for
 from faithsum_fast.ops.linear import Linear
 from faithsum_fast.profiling.random_models import TINY
 

@@ -10,9 +10,9 @@ from benchmarks.harness.ratios import SPECULATION_BATCHES
 from benchmarks.speed.conftest import Timer
 from faithsum_fast import Summarizer
 from faithsum_fast.attribution.attention import head_weights
-from faithsum_fast.engine.ordered import in_order
+from faithsum_fast.calls.ordered import in_order
+from faithsum_fast.calls.shared import engine_for
 from faithsum_fast.engine.requests import Generate, Recipe
-from faithsum_fast.engine.shared import engine_for
 from faithsum_fast.models.info import end_tokens
 from faithsum_fast.ops.attention_plan import Pooling
 from faithsum_fast.reference.methods import SAME_WORK

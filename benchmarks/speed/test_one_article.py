@@ -12,8 +12,8 @@ from benchmarks.harness.articles import spread_of
 from benchmarks.harness.floor import Sizes, decoding_work
 from benchmarks.harness.machine import wait_for_device
 from benchmarks.speed.conftest import Figures, Timer
+from faithsum_fast.calls.shared import engine_for
 from faithsum_fast.engine.requests import Generate, Recipe
-from faithsum_fast.engine.shared import engine_for
 from faithsum_fast.models.info import end_tokens
 from faithsum_fast.reference.methods import Reference
 

@@ -12,7 +12,7 @@ from benchmarks.harness.results import Results
 from benchmarks.peers.llama_cpp import LlamaCpp, Timing
 from benchmarks.speed.conftest import Figures, Timer
 from faithsum_fast import Summary
-from faithsum_fast.engine.shared import engine_for
+from faithsum_fast.calls.shared import engine_for
 from faithsum_fast.reference.methods import SAME_WORK, Reference, focus
 from faithsum_fast.reference.tuned import TunedReference
 

@@ -10,10 +10,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from faithsum_fast.attribution import contextcite
+from faithsum_fast.calls.shared import engine_for
 from faithsum_fast.context_partitioner import BaseContextPartitioner, SimpleContextPartitioner
 from faithsum_fast.dropin.generation import generate
 from faithsum_fast.engine.requests import Score
-from faithsum_fast.engine.shared import engine_for
 from faithsum_fast.errors import FaithsumError, optional_module
 from faithsum_fast.models.loading import choose_device, loading
 from faithsum_fast.solver import BaseSolver, LassoRegression

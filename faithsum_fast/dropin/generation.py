@@ -14,12 +14,12 @@ from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaL
 from transformers import UnbatchedClassifierFreeGuidanceLogitsProcessor as Guidance
 from transformers.modeling_outputs import BaseModelOutput
 
+from faithsum_fast.calls.shared import engine_for
 from faithsum_fast.dropin.arguments import prompts_of, refuse_arguments, refuse_config, refuse_model_inputs, sources_of
 from faithsum_fast.dropin.choosers import BeamSearcher, Chooser, Sampler
 from faithsum_fast.engine.config import Quota
 from faithsum_fast.engine.engine import Engine
 from faithsum_fast.engine.requests import Exchange, Generate, Lockstep, Rule, single
-from faithsum_fast.engine.shared import engine_for
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.methods.dola import candidate_layers
 

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
+from faithsum_fast.calls.ordered import in_order
 from faithsum_fast.engine.engine import Engine
-from faithsum_fast.engine.ordered import in_order
 from faithsum_fast.engine.requests import Generate, Recipe
 from faithsum_fast.errors import FaithsumError, optional_module
 from faithsum_fast.evaluation.base import Values

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from faithsum_fast.attribution import heads
 from faithsum_fast.attribution.heads import Calibration, Head
+from faithsum_fast.calls.ordered import in_order
 from faithsum_fast.engine.engine import Engine
-from faithsum_fast.engine.ordered import in_order
 from faithsum_fast.engine.requests import Recipe
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.kvcache.budget import Budget

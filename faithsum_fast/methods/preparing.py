@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import torch
 
 from faithsum_fast.attribution.heads import Calibration
+from faithsum_fast.calls.inputs import characters, needs_thread
+from faithsum_fast.calls.ordered import in_order
 from faithsum_fast.checking.support import Checker
 from faithsum_fast.engine.config import Quota
 from faithsum_fast.engine.engine import Engine
-from faithsum_fast.engine.ordered import in_order
 from faithsum_fast.engine.requests import Recipe
 from faithsum_fast.engine.threads import Guard
 from faithsum_fast.kvcache.budget import Budget
 from faithsum_fast.methods import calibrating
 from faithsum_fast.methods.bart import BartRecipes, Checkpoint
 from faithsum_fast.methods.base import MethodContext, Recipes
-from faithsum_fast.methods.inputs import characters, needs_thread
 from faithsum_fast.methods.long import LongDocumentHandler
 from faithsum_fast.methods.prompted import PromptedRecipes
 from faithsum_fast.methods.rows import Fill, result_for

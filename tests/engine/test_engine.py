@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from faithsum_fast import FaithsumError, Summarizer
+from faithsum_fast.calls.shared import engine_for
 from faithsum_fast.engine.config import Quota
 from faithsum_fast.engine.requests import Call, Fork, Generate, Rule, Score, single
-from faithsum_fast.engine.shared import engine_for
 from faithsum_fast.kvcache.budget import parse_size
 from faithsum_fast.reference.methods import Reference
 from tests.support import DOCUMENTS, new_engine, opening, prepare, recorded_steps, run_on

@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from faithsum_fast import FaithsumError, Summarizer, generate
-from faithsum_fast.engine.shared import engine_for
+from faithsum_fast.calls.shared import engine_for
 from tests.support import DOCUMENTS, opening, recorded_steps, tiny_model
 
 SHORT = {"max_new_tokens": 6, "min_new_tokens": 6, "speculate": False}
