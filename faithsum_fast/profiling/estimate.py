@@ -9,7 +9,7 @@ from faithsum_fast.engine.config import EngineConfig
 from faithsum_fast.kvcache.budget import FIRST_USE_BYTES, RUNTIME, Footprint, Sizes, resident_bytes
 from faithsum_fast.kvcache.pool import size_on_gpu
 from faithsum_fast.methods.table import METHODS
-from faithsum_fast.models.loading import loading
+from faithsum_fast.models.loading import loading, without_weights
 from faithsum_fast.models.sizes import model_config_of, weight_bytes
 from faithsum_fast.profiling.plan import Plan
 from faithsum_fast.text.sentences import splitter
@@ -28,6 +28,8 @@ class Estimator:
         shape, itemsize = model_config_of(config), plan.torch_dtype.itemsize
         self._footprint = Footprint(shape, itemsize, weights, plan.on_gpu, by_flash=plan.on_gpu and itemsize == 2)
         self.most_tokens = shape.context - PROMPT_TOKENS - KEY_SENTENCE_TOKENS - plan.new_tokens
+        if plan.random_weights:
+            without_weights(config, plan.torch_dtype)  # imports the model code that makes random weights
         splitter()  # imports what a run would, so that the resident size below counts it
         tokenizer = 0 if plan.random_weights else TOKENIZER_BYTES * shape.vocabulary
         self._runtime = {} if plan.on_gpu else {RUNTIME: resident_bytes() + FIRST_USE_BYTES + tokenizer}
@@ -55,5 +57,6 @@ class Estimator:
 
         with loading(self._plan.checker), torch.device("meta"):
             model = AutoModelForSequenceClassification.from_config(AutoConfig.from_pretrained(self._plan.checker))
-        copies = 1 if self._plan.on_gpu else 2  # the packed weights, beside the file's
+        # On the CPU, a checker that runs in transformers keeps its own weights beside the packed ones.
+        copies = 1 if self._plan.on_gpu or model.config.model_type == "bart" else 2
         return copies * model.num_parameters() * self._plan.torch_dtype.itemsize

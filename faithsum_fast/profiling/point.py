@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from faithsum_fast.attribution.heads import Calibration
 from faithsum_fast.attribution.sources import SOURCES
@@ -27,7 +26,6 @@ from faithsum_fast.options import Options
 from faithsum_fast.profiling.meter import Meter
 from faithsum_fast.profiling.plan import OURS, Plan
 from faithsum_fast.profiling.stand_ins import document_of_length, small_tokenizer
-from faithsum_fast.reference.methods import Reference
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.summarizer import owning, prepare_method
 
@@ -37,6 +35,8 @@ LOADING = "loading"
 def _load(plan: Plan) -> tuple[Any, Any]:
     if not plan.random_weights:
         return load(plan.model, plan.dtype, plan.device, plan.revision)
+    from transformers import AutoModelForCausalLM
+
     torch.manual_seed(0)
     with torch.device(plan.device):
         model = AutoModelForCausalLM.from_config(plan.config(), dtype=plan.torch_dtype).eval().requires_grad_(False)
@@ -93,6 +93,8 @@ def _ours(plan: Plan, method: str, length: int, meter: Meter) -> Sizes:
 
 
 def _reference(plan: Plan, method: str, length: int, meter: Meter) -> Sizes:
+    from faithsum_fast.reference.methods import Reference  # its imports must not count towards our side's memory
+
     model, tokenizer = _load(plan)
     weights = sum(parameter.nbytes for parameter in model.parameters())
     for parameter in model.parameters():
