@@ -23,6 +23,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         hub.requests.append((self.command, self.path))
+        if not hub.branches:  # it is down, and hangs up
+            return
         revision, _, file = self.path.removeprefix(f"/{NAME}/resolve/").partition("/")
         commit, data, headers = hub.branches.get(revision, revision), b"", {}
         if not self.path.startswith(f"/{NAME}/resolve/"):
@@ -84,6 +86,12 @@ def test_a_warm_start_takes_one_request_and_works_offline(hub, monkeypatch):
         assert loaded("v2") == fingerprint(hub.second) and len(hub.requests) == 1
     with pytest.raises(FaithsumError, match="has not been downloaded"):
         loaded()
+
+
+def test_a_hub_that_is_down_does_not_stop_a_warm_start(hub, llama):
+    loaded()
+    hub.branches.clear()
+    assert loaded() == fingerprint(llama)
 
 
 def test_a_branch_that_moves_replaces_its_cache(hub, llama, tmp_path):
