@@ -23,6 +23,10 @@ def _seconds(work: Callable[[], Any]) -> float:
     return perf_counter() - start
 
 
+def _show(work: str, first: list[float], second: list[float]) -> None:
+    print(f"| {work} | {spread(first)} | {spread(second)} | {spread(ratios(first, second))} |", flush=True)
+
+
 def second_call(summarizer: Summarizer, document: str, rounds: int) -> None:
     """A whole call that writes one token, so tokenising and citing are timed too."""
     call = partial(summarizer.summarize, document, "plain", max_new_tokens=1)
@@ -31,9 +35,7 @@ def second_call(summarizer: Summarizer, document: str, rounds: int) -> None:
         summarizer.clear_cache()
         first.append(_seconds(call))
         second.append(_seconds(call))
-    print(
-        f"| First token: first call, second call | {spread(first)} | {spread(second)} | {spread(ratios(first, second))} |"
-    )
+    _show("First token: first call, second call", first, second)
 
 
 def threads(summarizer: Summarizer, articles: Sequence[str], rounds: int, new_tokens: int) -> None:
@@ -45,10 +47,7 @@ def threads(summarizer: Summarizer, articles: Sequence[str], rounds: int, new_to
             for name in in_turn(list(sides), turn):
                 summarizer.clear_cache()
                 seconds[name].append(_seconds(sides[name]))
-    one, many = seconds.values()
-    print(
-        f"| {len(articles)} articles: one list, a thread each | {spread(one)} | {spread(many)} | {spread(ratios(one, many))} |"
-    )
+    _show(f"{len(articles)} articles: one list, a thread each", *seconds.values())
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -95,7 +95,10 @@ class Input:
             with open(path, encoding=encoding, errors="surrogateescape", newline=newline) as file:
                 yield file
             return
-        piped = io.TextIOWrapper(sys.stdin.buffer, encoding, "surrogateescape", newline)
+        # Python aborts at exit if a thread is still waiting inside standard input's own buffer.
+        piped = io.TextIOWrapper(
+            getattr(sys.stdin.buffer, "raw", sys.stdin.buffer), encoding, "surrogateescape", newline
+        )
         try:
             yield piped
         finally:

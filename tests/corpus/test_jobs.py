@@ -5,6 +5,8 @@ import fcntl
 import json
 import os
 import random
+import select
+import signal
 import subprocess
 import sys
 import time
@@ -122,3 +124,16 @@ def test_prom_prepare_on_ray(tmp_path, monkeypatch):
     with command(*arguments, "-o", "ray.jsonl", "--workers", "2") as run:
         assert b"Passages read: 300." in run.communicate()[1]
     assert (tmp_path / "ray.jsonl").read_bytes() == (tmp_path / "alone.jsonl").read_bytes()
+
+
+def test_a_pipe_that_waits_for_each_result_and_is_left_open(arguments):
+    piped = [sys.executable, "-m", "faithsum_fast", "summarize", *arguments[2:], "--input-format", "jsonl"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    # A shell leaves Ctrl-C ignored in a background job, and a child would inherit that.
+    pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen([*piped, "-o", "/dev/stdout"], **pipes, bufsize=0) as run:
+        for row in ROWS[:2]:
+            run.stdin.write(json.dumps(row).encode() + b"\n")
+            assert select.select([run.stdout], [], [], 120)[0] and json.loads(run.stdout.readline())["input"] == row
+        run.send_signal(signal.SIGINT)
+        assert run.wait(60) == 130, run.stderr.read()
