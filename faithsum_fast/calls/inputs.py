@@ -2,7 +2,8 @@
 
 import gc
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from types import FunctionType, GeneratorType, ModuleType
 from typing import Any
 
@@ -13,6 +14,14 @@ def characters(item: Any) -> int:
     """About how much text a row holds."""
     texts = item.values() if isinstance(item, dict) else [item]
     return sum(len(text) for text in texts if isinstance(text, str))
+
+
+def copied(item: Any) -> Any:
+    """A row waits in a queue after it is read, and a generator may by then have filled the same dict with the next."""
+    with suppress(Exception):  # the row's own recipe meets the same fault, and reports it
+        if isinstance(item, Mapping):
+            return {name: value.copy() if type(value) is list else value for name, value in dict(item).items()}
+    return item
 
 
 def needs_thread(items: Iterable[Any]) -> bool:
@@ -28,13 +37,15 @@ def needs_thread(items: Iterable[Any]) -> bool:
     for each in near:
         if isinstance(each, sqlite.Connection | sqlite.Cursor):
             return False
-        if len(near) < MOST_OBJECTS and id(each) not in seen and not isinstance(each, type | ModuleType | FunctionType):
+        if len(near) < MOST_OBJECTS and id(each) not in seen and not isinstance(each, type | ModuleType):
             seen.add(id(each))
             near += [other for other in _used_by(each)[:100] if gc.is_tracked(other)]
     return True
 
 
 def _used_by(value: Any) -> list[Any]:
+    """What an object holds. Of its module's globals, code is taken to hold only those that it names."""
+    if isinstance(value, FunctionType):
+        return [*(value.__closure__ or ()), value.__defaults__, *map(value.__globals__.get, value.__code__.co_names)]
     frame = value.gi_frame if isinstance(value, GeneratorType) else None
-    named = [frame.f_globals.get(name) for name in frame.f_code.co_names] if frame else []
-    return gc.get_referents(value) + named
+    return [*gc.get_referents(value), *(map(frame.f_globals.get, frame.f_code.co_names) if frame else ())]

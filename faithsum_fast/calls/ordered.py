@@ -1,11 +1,13 @@
 """Runs a recipe for each item of an input, and gives the results in the input's order."""
 
+import atexit
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextvars import copy_context
 from typing import Any, Generic
+from weakref import WeakSet
 
 from faithsum_fast.engine.config import Quota
 from faithsum_fast.engine.engine import Engine
@@ -49,11 +51,33 @@ class _Feed(Generic[Result]):
             self.resting.set()
             self._engine.wake()
 
+    def close(self) -> None:
+        self.ended = True
+        self.wanted.release()
+        if not self._quota.closed:
+            self._engine.close(self._quota)
+
     def has_result(self) -> bool:
         return bool(self.handles) and self.handles[0].done()
 
     def needs_caller(self) -> bool:
         return self.has_result() or (self.resting.is_set() and (self.has_room() or not self.handles))
+
+
+_feeds = WeakSet[_Feed[Any]]()
+
+
+@atexit.register
+def _stop_readers() -> None:
+    """Python aborts if it ends while a thread is inside torch, as an input that is itself a call would be."""
+    feeds = list(_feeds)
+    for feed in feeds:
+        feed.close()
+    for feed in feeds:
+        if not feed.resting.is_set():
+            for engine in list(Engine.alive):
+                engine.clear_cache()  # waits for the step in progress
+            feed.resting.wait(10 * READ_SECONDS)
 
 
 def in_order(
@@ -75,6 +99,7 @@ def in_order(
             yield recipe_of(item, index), size_of(item)
 
     feed = _Feed(engine, quota, recipes())
+    _feeds.add(feed)
     if in_thread:
         threading.Thread(target=copy_context().run, args=[feed.read_when_wanted], daemon=True).start()
     try:
@@ -94,6 +119,5 @@ def in_order(
         if feed.error:
             raise feed.error.pop()
     finally:
-        feed.ended = True
-        feed.wanted.release()
-        engine.close(quota)
+        feed.close()
+        feed.resting.wait(READ_SECONDS)  # so that the caller can go on reading a quick input itself

@@ -1,6 +1,7 @@
 """How much work the engine takes on at once, and how much of that one call may have."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from threading import get_ident
 from typing import NamedTuple
 
 from faithsum_fast.errors import FaithsumError
@@ -59,6 +60,7 @@ class Quota:
     speculate: bool = True
     slot_bytes: int = 0
     closed: bool = False
+    thread: int = field(default_factory=get_ident)  # that made the call
 
     @staticmethod
     def closing() -> FaithsumError:

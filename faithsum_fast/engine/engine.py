@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from threading import main_thread
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from faithsum_fast.errors import FaithsumError
 from faithsum_fast.kvcache.budget import Budget, Footprint
 from faithsum_fast.models.base import Model
 from faithsum_fast.ops.backend import native
+from faithsum_fast.ops.recording import free_graph_memory
 
 MOST_HELD_STEPS = 128  # for which a checker's call waits for others to join it
 ANSWER_SECONDS = 0.005  # for which a step waits for callers that choose their own tokens, so that they share it
@@ -85,18 +87,15 @@ class Engine(SharedLoop):
     async def run_async(self, recipe: Recipe[Result], quota: Quota) -> Result:
         """The same for asyncio. Cancelling the task cancels the recipe."""
         try:
-            self.run_in_background((handle := self.submit(recipe, quota)).done)
+            self.run_in_background(handle := self.submit(recipe, quota))
             return await asyncio.wrap_future(handle)
         finally:
             self.close(quota)
 
     def clear_cache(self) -> None:
         """Forgets every prefix that no request is using. With no call open, it gives back all but the weights."""
-        with self._exclusive():
-            if self._quotas:
-                self.scheduler.cache.evict()
-            else:
-                self._restart()
+        self._post(lambda: self.scheduler.cache.evict() if self._quotas else self._restart())
+        self._settle()
 
     def _step(self) -> bool:
         try:
@@ -170,7 +169,7 @@ class Engine(SharedLoop):
         self.scheduler, self.runner = Scheduler(config), ModelRunner(self.model, config)
         self._recipes.restart(self.scheduler)
         if self.model.device.type == "cuda":
-            torch.cuda.empty_cache()
+            free_graph_memory(self.model.device)
 
     def _add(self, state: RecipeState) -> None:
         if state.quota.closed:
@@ -194,6 +193,14 @@ class Engine(SharedLoop):
             self._shrink(min(self.config.kept_slots, quota.cache_tokens))
             native.release_threads()  # the next call may come from another thread, which has a team of its own
 
+    def _forked(self) -> None:
+        for quota in [each for each in self._quotas if each.thread != main_thread().ident]:
+            quota.closed = True
+            self._close(quota)
+
     def _shrink(self, slots: int) -> None:
         self.scheduler.cache.evict(slots)
-        self.runner.shrink(slots)
+        try:
+            self.runner.shrink(slots)
+        except torch.OutOfMemoryError:  # a GPU's smaller pool is allocated before the larger one is freed
+            self._restart()

@@ -19,7 +19,7 @@ from faithsum_fast.models.base import ModelConfig
 
 class ForkState(RequestState):
     children: list["RecipeState"]
-    ended = 0
+    left: int  # of them that have not ended
 
 
 @dataclass(eq=False)
@@ -53,11 +53,10 @@ class RecipeQueue:
     def start_next(self) -> bool:
         """Sets one more recipe to work, if one waits and the batch has room for it."""
         config, count = self._scheduler.config, len(self.active)
+        if count >= config.batch_size and (config.after_oom or all(count >= each.batch_size for each in self._waiting)):
+            return False
         for quota, queue in self._waiting.items():
-            most = config.batch_size if config.after_oom else max(config.batch_size, quota.batch_size)
-            if count < most and (
-                count < quota.batch_size or sum(s.quota is quota for s in self.active) < quota.batch_size
-            ):
+            if count < quota.batch_size or sum(each.quota is quota for each in self.active) < quota.batch_size:
                 state = queue.popleft()
                 del self._waiting[quota]
                 if queue:
@@ -116,10 +115,10 @@ class RecipeQueue:
             else:
                 state.handle.set_exception(outcome)
         if self.live.pop(state.handle, None) and (fork := state.fork) and outcome is not None and not fork.done:
-            fork.ended += 1
+            fork.left -= 1
             if not isinstance(outcome, Finished):
                 fork.finish(outcome)
-            elif fork.ended == len(fork.children):
+            elif not fork.left:
                 fork.finish([child.handle.result() for child in fork.children])
             self.finished([fork] if fork.done else [])
         self.ended += outcome is not None
@@ -135,7 +134,10 @@ class RecipeQueue:
         for state in sorted(self.live.values(), key=lambda state: not (state.started or state.fork)):
             self.add(state)
         for state in list(self.live.values()):
-            if state.started and state.requests is None:
+            # Ctrl-C may have come while the recipe's own code ran, or between ending a forked one and counting it.
+            forks = [each for each in state.requests or () if isinstance(each, ForkState) and not each.done]
+            torn = any(not 0 < sum(c.handle in self.live for c in f.children) == f.left for f in forks)
+            if state.started and (state.requests is None or torn):
                 self.end(state, FaithsumError("the work on this input was interrupted"))
 
     def resume(self, state: RecipeState, answer: list[Any] | Exception | None) -> None:
@@ -160,6 +162,7 @@ class RecipeQueue:
         state = kind(request, owner, owner.quota, self._config)
         if isinstance(state, ForkState):
             state.children = [RecipeState(recipe, owner.quota, Future(), state) for recipe in state.request.recipes]
+            state.left = len(state.children)
         return state
 
     def _queue(self, state: RecipeState, again: bool) -> None:

@@ -1,11 +1,12 @@
 """Continuous batching: who runs in a step, and who waits. It needs no model."""
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from faithsum_fast.engine.batch import BatchBuilder, StepOutput
 from faithsum_fast.engine.config import EngineConfig
 from faithsum_fast.engine.decoding import Decoding
+from faithsum_fast.engine.oom import is_out_of_memory
 from faithsum_fast.engine.states import LockstepState, RequestState
 from faithsum_fast.kvcache.radix import Lease, RadixCache
 
@@ -100,26 +101,29 @@ class Scheduler:
         """Hands each request its share of the output of the last batch."""
         for request in self._in_step:
             if request in self._running or request in self._decoding:  # it may have been removed since
-                request.record(output, self.decoding)
-                self._sort(request)
+                self._update(request, request.record, output, self.decoding)
         self._in_step = []
         for request, generation in self.decoding.record(output):
-            request.finish(generation)
-            self._sort(request)
+            self._update(request, request.finish, generation)
 
     def take_answers(self) -> None:
         """Lets requests whose callers have chosen their tokens go on."""
         asking, self.asking = self.asking, []
         for request in asking:
             if request in self._decoding:
-                request.take_answers(self.decoding)
-                self._sort(request)
+                self._update(request, request.take_answers, self.decoding)
 
     def take_finished(self) -> list[RequestState]:
         finished, self._finished = self._finished, []
         return finished
 
-    def _sort(self, request: RequestState) -> None:
+    def _update(self, request: RequestState, change: Callable[..., None], *args: object) -> None:
+        try:
+            change(*args)
+        except Exception as error:  # it costs this request alone
+            if is_out_of_memory(error):
+                raise
+            request.finish(error)
         if request.done:
             self.remove(request)
             self._finished.append(request)

@@ -5,7 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
 from typing import Any, ClassVar
@@ -56,6 +56,10 @@ class SharedLoop(ABC):
     def _pause(self) -> None:
         """May wait a moment before a step."""
 
+    @abstractmethod
+    def _forked(self) -> None:
+        """Drops the work of the threads that a child process does not have."""
+
     def step(self) -> bool:
         """Runs one batch. False if there was nothing to do."""
         self._pause()
@@ -88,9 +92,16 @@ class SharedLoop(ABC):
                     self._stepper = None
                     self._changed.notify_all()
 
-    def run_in_background(self, ready: Callable[[], object]) -> None:
-        """`run_until`, for a caller that must not block. One thread serves all of them."""
-        self._background.submit(copy_context().run, self.run_until, ready)
+    def run_in_background(self, handle: Future[Any]) -> None:
+        """Steps until the handle is done, for a caller that must not block. One thread serves all of them."""
+
+        def run() -> None:
+            try:
+                self.run_until(handle.done)
+            except Exception as error:
+                handle.set_exception(error)
+
+        self._background.submit(copy_context().run, run)
 
     def wake(self, *_: object) -> None:
         with self._changed:
@@ -106,6 +117,12 @@ class SharedLoop(ABC):
         self._posted.append(change)
         self._flush()
         self.wake()
+
+    def _settle(self) -> None:
+        """Waits until all posted changes are made, unless a signal handler or finaliser calls this inside a step."""
+        if self._stepper != threading.get_ident():
+            with self._exclusive():
+                pass
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
@@ -142,6 +159,7 @@ class SharedLoop(ABC):
 def _after_fork() -> None:
     for loop in SharedLoop.alive:
         loop._make_locks()  # the threads that held them are gone
+        loop._posted.append(loop._forked)
 
 
 # A child that inherits an OpenMP team waits for ever for its threads.

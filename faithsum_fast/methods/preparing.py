@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from faithsum_fast.attribution.heads import Calibration
-from faithsum_fast.calls.inputs import characters, needs_thread
+from faithsum_fast.calls.inputs import characters, copied, needs_thread
 from faithsum_fast.calls.ordered import in_order
 from faithsum_fast.checking.support import Checker
 from faithsum_fast.engine.config import Quota
@@ -44,7 +44,7 @@ class PreparedMethod(NamedTuple):
 
     def recipe(self, item: Any, number: int) -> Recipe[Summary]:
         """`number` is the id of a row that has none. The recipe never raises: a failure is its result's `error`."""
-        return result_for(item, number, self.record, self.fill)
+        return result_for(copied(item), number, self.record, self.fill)
 
     def results(self, items: Iterable[Any], first: int = 0) -> Iterator[Summary]:
         """In input order. Rows with no `id` are numbered from `first`."""

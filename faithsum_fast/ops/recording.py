@@ -84,6 +84,13 @@ def _ready_to_capture(device: torch.device) -> Iterator[None]:
                 gc.enable()
 
 
+def free_graph_memory(device: torch.device) -> None:
+    """Gives the device back what the graphs of recorders that are gone still hold."""
+    with _capturing:
+        _idle_pools[device].clear()
+        torch.cuda.empty_cache()
+
+
 class GraphRecorder:
     """Records passes on a GPU as CUDA graphs. It owns the memory pool that they share."""
 

@@ -18,7 +18,7 @@ import torch
 
 from faithsum_fast import FaithsumError, Summarizer, generate
 from faithsum_fast.calls.shared import engine_for
-from tests.support import DOCUMENTS, opening, recorded_steps, tiny_model
+from tests.support import DOCUMENTS, opening, recorded_steps, tiny_bart, tiny_model
 
 SHORT = {"max_new_tokens": 6, "min_new_tokens": 6, "speculate": False}
 PATIENCE = 60  # seconds, so that a deadlock fails and does not hang
@@ -123,6 +123,44 @@ def test_an_input_that_raises_loses_no_earlier_result(summarizer, expected, inpu
     assert tokens_of(found) == expected and (threads != [threading.current_thread()]) == input_thread
 
 
+def test_an_input_may_fill_one_row_again_and_again(summarizer, expected):
+    def rows():
+        row = {}
+        for row["id"], row["document"] in enumerate(DOCUMENTS):
+            yield row
+
+    results = list(summarizer.summarize(rows(), **SHORT))
+    assert tokens_of(results) == expected and [result.id for result in results] == [0, 1, 2, 3]
+
+
+def test_a_large_batch_does_not_shut_out_another_call(summarizer):
+    taken = []
+    many = summarizer.summarize((taken.append(0) or "Text." for _ in range(400)), "plain", batch_size=40, **SHORT)
+    next(many)
+    with ThreadPoolExecutor(1) as pool:
+        single = pool.submit(summarizer.summarize, "Other.", "plain", **SHORT)
+        hold_until(summarizer._engine()[0], 41)
+        while not single.done():
+            next(many)
+    assert len(taken) < 300
+
+
+def test_one_calls_fault_in_a_step_spares_the_others(bart_tokenizer):
+    summarizer, options = Summarizer(tiny_bart(), bart_tokenizer), {"num_beams": 2, "max_new_tokens": 8}
+    others = summarizer.summarize(DOCUMENTS * 2, batch_size=2, **options)
+    first = next(others)
+    with pytest.raises(FaithsumError, match="OverflowError"):
+        summarizer.summarize(DOCUMENTS[0], length_penalty=2000.0, **options)
+    assert tokens_of([first, *others]) == tokens_of(summarizer.summarize(DOCUMENTS, **options)) * 2
+
+
+def test_closing_inside_a_step_as_a_signal_handler_does(model_folder):
+    summarizer = Summarizer.from_pretrained(model_folder)
+    summarizer._engine()[0].before_step = lambda _: summarizer.close()
+    with pytest.raises(FaithsumError, match="was closed"):
+        summarizer.summarize(DOCUMENTS[0])
+
+
 def test_rows_from_sqlite_stay_in_their_thread(summarizer, expected):
     database = sqlite3.connect(":memory:")
     database.execute("create table texts (body)")
@@ -132,7 +170,15 @@ def test_rows_from_sqlite_stay_in_their_thread(summarizer, expected):
         for (body,) in database.execute("select body from texts"):
             yield body
 
-    for source in (rows(), (body for (body,) in database.execute("select body from texts")), map(str, rows())):
+    def fetch(number):
+        return database.execute("select body from texts where rowid = ?", [number + 1]).fetchone()[0]
+
+    for source in (
+        rows(),
+        map(fetch, range(4)),
+        (body for (body,) in database.execute("select body from texts")),
+        map(str, rows()),
+    ):
         assert tokens_of(summarizer.summarize(source, **SHORT)) == expected
 
 
