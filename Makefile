@@ -5,25 +5,39 @@ PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 NATIVE := CMakeLists.txt setup.py $(wildcard csrc/*.* csrc/*/*.*)
+# Installing packages, compiling and fetching each leave cores idle, so they run side by side. Recipes that reach ninja empty
+# MAKEFLAGS, or it would look there for make's job slots.
+TOGETHER := --no-print-directory --jobs 4
+# Prints what pyproject.toml requires, with the extras named after it. pip cannot install these without the project.
+REQUIREMENTS := $(BIN)/python -c 'import sys, tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	print(*sum((project["optional-dependencies"][extra] for extra in sys.argv[1:]), project["dependencies"]), sep="\n")'
 
-.PHONY: install demo test lint bench browser
+.PHONY: install demo test pytest lint bench browser test-model
 
-install: .venv/installed
+install:
+	@$(MAKE) $(TOGETHER) .venv/built .venv/packages
 
 demo: install
 	$(BIN)/faithsum info
 	$(BIN)/faithsum summarize examples/article.txt
 
+test:
+	@$(MAKE) $(TOGETHER) lint test-model pytest
+
 # Threads that wait must sleep, or two test processes would spin on each other's cores.
 # Reordered by their number of tests, the slowest files would come last.
-test: lint browser
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -p no:benchmark
+pytest: .venv/built .venv/test-packages browser
+	MAKEFLAGS= OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -p no:benchmark
 
-lint: .venv/test-tools
+lint: .venv/test-packages
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The tests would fetch it themselves, but with a core waiting.
+test-model: .venv/test-packages
+	@$(BIN)/python -c 'import huggingface_hub as hub; hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")'
 
 # The page's tests drive a real browser.
 browser:
@@ -31,20 +45,29 @@ browser:
 		($(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -qq --no-install-recommends chromium)
 
 # docs/benchmarks.md lists the options, as in: make bench ARGS='--data articles.jsonl -k summaries'
-bench: .venv/bench-tools
+bench:
+	@$(MAKE) $(TOGETHER) .venv/built .venv/bench-packages
 	$(BIN)/pytest benchmarks/speed --benchmark-quiet $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml constraints.txt $(NATIVE) | $(BIN)/pip
-	$(PIP) --editable .
+# pip builds in an environment of its own, so this does not depend on the packages.
+.venv/built: pyproject.toml $(NATIVE) | $(BIN)/pip
+	MAKEFLAGS= $(PIP) --no-deps --editable .
 	touch $@
 
-.venv/test-tools: pyproject.toml constraints.txt $(NATIVE) | $(BIN)/pip
-	$(PIP) --editable '.[test]'
-	touch $@ .venv/installed
+.venv/packages: pyproject.toml constraints.txt | $(BIN)/pip
+	@$(REQUIREMENTS) > $@.txt
+	$(PIP) --requirement $@.txt
+	touch $@
 
-.venv/bench-tools: pyproject.toml constraints.txt $(NATIVE) | $(BIN)/pip
-	$(PIP) --editable '.[test,bench]'
-	touch $@ .venv/test-tools .venv/installed
+.venv/test-packages: pyproject.toml constraints.txt | $(BIN)/pip
+	@$(REQUIREMENTS) test > $@.txt
+	$(PIP) --requirement $@.txt
+	touch $@ .venv/packages
+
+.venv/bench-packages: pyproject.toml constraints.txt | $(BIN)/pip
+	@$(REQUIREMENTS) test bench > $@.txt
+	$(PIP) --requirement $@.txt
+	touch $@ .venv/test-packages .venv/packages

@@ -12,7 +12,10 @@ from setuptools.command.build_ext import build_ext
 class CMakeBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
         source = Path(__file__).parent.resolve()
-        build = Path(self.build_temp).resolve()
+        # The folder outlasts pip's temporary ones, so a later build compiles only what changed. Its CMake cache must
+        # go, since it names tools in an isolated environment that pip has deleted.
+        build = source / "build" / f"cmake-{self.plat_name}-{sys.implementation.cache_tag}"
+        (build / "CMakeCache.txt").unlink(missing_ok=True)
         options = {
             "CMAKE_BUILD_TYPE": "Release",
             "CMAKE_LIBRARY_OUTPUT_DIRECTORY": Path(self.get_ext_fullpath(ext.name)).parent.resolve(),
@@ -21,7 +24,7 @@ class CMakeBuild(build_ext):
             "FAITHSUM_CUDA": os.environ.get("FAITHSUM_CUDA", "AUTO").upper(),
         }
         definitions = [f"-D{name}={value}" for name, value in options.items()]
-        self.spawn(["cmake", "--fresh", "-GNinja", f"-S{source}", f"-B{build}", *definitions])
+        self.spawn(["cmake", "-GNinja", f"-S{source}", f"-B{build}", *definitions])
         self.spawn(["cmake", "--build", str(build)])
 
 

@@ -1,4 +1,6 @@
+import gc
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -15,6 +17,37 @@ from faithsum_fast.engine.engine import Engine
 from faithsum_fast.ops.backend import CPU_KERNELS, TRITON, use_backend
 from faithsum_fast.profiling.stand_ins import small_tokenizer
 from tests.support import SMOL, tiny_model
+
+
+def pytest_collection_finish():
+    """The imported modules are very many objects, which every full garbage collection would walk again."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's extension reports leaks at exit
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quicker_interpreter():
+    """Triton's interpreter sets `triton.language` up again in each nested call. Once for each module is enough."""
+    if "TRITON_INTERPRET" not in os.environ or not find_spec("triton"):
+        yield
+        return
+    from triton.runtime.interpreter import InterpretedFunction
+
+    call, modules = InterpretedFunction.__call__, set()
+
+    def call_again(self, *args, **kwargs):
+        if self.fn.__module__ in modules:
+            return self.rewrite()(*args, **kwargs)
+        modules.add(self.fn.__module__)
+        return call(self, *args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(InterpretedFunction, "__call__", call_again)
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -39,6 +39,12 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(Recorder(config), "recorder")
 
 
+def pytest_collection_finish() -> None:
+    """The collection before each timing then skips the imported modules, which are very many objects."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "turn" in metafunc.fixturenames:
         sides = metafunc.definition.get_closest_marker("sides")

@@ -6,11 +6,11 @@ from transformers import AutoModelForCausalLM
 
 from faithsum_fast import Summarizer, generate
 from faithsum_fast.reference.methods import Reference
-from tests.support import ARTICLES, SMOL, assert_agrees
+from tests.support import ARTICLES, SMOL, assert_agrees, opening
 
 
 def test_methods_give_the_references_tokens(smol):
-    summarizer, reference, document = Summarizer(*smol), Reference(*smol, max_new_tokens=12), ARTICLES[3]
+    summarizer, reference, document = Summarizer(*smol), Reference(*smol, max_new_tokens=12), opening(3, 5)
     draft = reference.draft(document)
     for method in ("plain", "cad", "adacad", "dola", "attribution", "attribution-cd"):
         result = summarizer.summarize(document, method, attribution="attention", max_new_tokens=12)
