@@ -68,9 +68,7 @@ class Calibration:
         return found
 
     def write(self, path: Path) -> None:
-        unfinished = path.with_name(
-            f"{path.name}.{os.getpid()}.part"
-        )  # renamed when whole, since others may be reading
+        unfinished = path.with_name(f"{path.name}.{os.getpid()}.part")  # others may be reading the old file
         unfinished.write_text(json.dumps({"format": FORMAT} | asdict(self)) + "\n", "utf-8")
         unfinished.replace(path)
 

@@ -69,6 +69,7 @@ def test_every_method_cites_each_sentence_as_it_decodes(llama, tokenizer, method
     summarizer, options = Summarizer(llama, tokenizer), {"max_new_tokens": 150, "style": "cnndm", "speculate": False}
     with recorded_steps() as steps:
         result = summarizer.summarize(DOCUMENTS[1], method, show_prompts=True, **options)
+    summarizer.clear_cache()
     with recorded_steps() as bare_steps:
         bare = summarizer.summarize(DOCUMENTS[1], method, citations=False, **options)
     assert (bare.token_ids, bare.citations) == (result.token_ids, None)
@@ -190,7 +191,8 @@ def test_the_calibrate_command(uncalibrated, model_folder, tmp_path, monkeypatch
         ({"heads": []}, "pairs of a layer and a head"),
         ({"heads": [[0, -1]]}, "pairs of a layer and a head"),
         ({"heads": [[9, 0]]}, "head 0 of layer 9"),
-        ({"heads": 3}, "not a file from"),
+        ({"heads": 3}, "pairs of a layer and a head"),
+        ({"layers": 3}, "not a file from"),
     ],
 )
 def test_a_bad_calibration_is_named(llama, tokenizer, tmp_path, change, message):
@@ -215,6 +217,7 @@ def test_variants_share_work_and_equal_separate_runs(llama, tokenizer):
 
     def tokens(some):
         steps.clear()
+        summarizer.clear_cache()
         list(summarize_variants(summarizer, rows[:1], [Options.parse(SUMMARIZE, each) for each in some]))
         return sum(len(step.tokens) for step in steps)
 
