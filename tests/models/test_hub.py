@@ -8,7 +8,7 @@ from threading import Thread
 
 import pytest
 from click.testing import CliRunner
-from huggingface_hub import constants
+from huggingface_hub import HfApi, constants
 
 from faithsum_fast import FaithsumError, Summarizer
 from faithsum_fast.cli import main
@@ -60,6 +60,8 @@ def hub(tmp_path, monkeypatch, model_folder, tokenizer):
     monkeypatch.setattr(constants, "ENDPOINT", address)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}")
     monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
+    # transformers keeps one client, with the address that it first saw.
+    monkeypatch.setattr("transformers.utils.hub._hf_api", HfApi(address), raising=False)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "downloads"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
