@@ -1,6 +1,6 @@
 """Lays out one step's attention once, for all layers.
 
-Work is cut into pieces: a few queries against a few spans of keys. Streams that begin with the same keys
+Work is cut into pieces: a few queries against a few spans of keys. Sequences that begin with the same keys
 share the pieces of that prefix, so it is read once. A row's pieces are merged by log-sum-exp afterwards.
 csrc/engine/plan.h does the cutting.
 """
@@ -60,7 +60,7 @@ class Pooling:
 
 
 class Reader(NamedTuple):
-    """Consecutive queries of one stream. Each sees the spans' keys up to its own position, or all of them."""
+    """Consecutive queries of one sequence. Each sees the spans' keys up to its own position, or all of them."""
 
     position: int
     queries: int

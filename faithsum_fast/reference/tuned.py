@@ -1,6 +1,6 @@
 """`attribution-cd` as fast as plain transformers allows: padded batches, SDPA prefill, eager attention only to decode.
 
-The contrast's two streams share one batch, and logits are computed only at the last position.
+The contrast's two sequences share one batch, and logits are computed only at the last position.
 """
 
 from collections.abc import Sequence
