@@ -20,13 +20,12 @@ void define_bindings(nb::module_& module);
 
 namespace {
 
-template <class Args, class... Fields>
-void define(nb::class_<Kernels>& kernels, const char* name, void (*Kernels::*kernel)(Launch, const Args&),
-            Fields... fields) {
-  auto bind = [kernel](const Kernels& self, int dtype, uintptr_t threads, const Args& args) {
+template <class Set, class Args, class... Fields>
+void define(nb::class_<Set>& kernels, const char* name, void (*Set::*kernel)(Launch, const Args&), Fields... fields) {
+  auto bind = [kernel](const Set& self, int dtype, uintptr_t threads, const Args& args) {
     return [run = self.*kernel, launch = Launch{DType(dtype), int(threads)}, args] { run(launch, args); };
   };
-  faithsum::define_call<const Kernels&>(kernels, name, bind, fields...);
+  faithsum::define_call<const Set&>(kernels, name, bind, fields...);
 }
 
 void define_kernels(nb::class_<Kernels>& kernels) {
@@ -81,6 +80,21 @@ void define_kernels(nb::class_<Kernels>& kernels) {
   }
 }
 
+void define_int8_kernels(nb::module_& module) {
+  using Args = Int8LinearArgs;
+  nb::class_<Int8Kernels> kernels(module, "Int8Kernels");
+  kernels.def_ro("name", &Int8Kernels::name).def_ro("panel_width", &Int8Kernels::panel_width);
+  kernels.def_ro("per_word", &Int8Kernels::per_word).def_ro("weight_offset", &Int8Kernels::weight_offset);
+  define(kernels, "linear", &Int8Kernels::linear, FIELD(x), FIELD(packed), FIELD(scales), FIELD(bias), FIELD(out),
+      FIELD(rows), FIELD(outputs), FIELD(inputs), FIELD(float_out));
+}
+
+template <class Set> nb::list listed(const Set* const* sets) {
+  nb::list found;
+  for (; *sets; ++sets) found.append(nb::cast(**sets, nb::rv_policy::copy));
+  return found;
+}
+
 template <class Where>
 void define_copy(nb::module_& module, const char* name,
                  void (*run)(const faithsum::copy::Args&, faithsum::copy::DType, Where)) {
@@ -103,11 +117,9 @@ NB_MODULE(_C, module) {
   kernels.def_ro("name", &Kernels::name).def_ro("panel_width", &Kernels::panel_width).def_ro("tile_rows", &Kernels::tile_rows);
   define_kernels(kernels);
 
-  module.def("supported_kernels", [] {
-    nb::list found;
-    for (const Kernels* const* set = supported_kernels(); *set; ++set) found.append(nb::cast(**set, nb::rv_policy::copy));
-    return found;
-  });
+  define_int8_kernels(module);
+  module.def("supported_kernels", [] { return listed(supported_kernels()); });
+  module.def("supported_int8_kernels", [] { return listed(supported_int8_kernels()); });
   faithsum::engine::define_bindings(module);
   module.attr("has_amx") = has_amx();
   module.def("fragment_lengths", faithsum::fragment_lengths);

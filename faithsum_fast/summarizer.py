@@ -40,9 +40,10 @@ class Summarizer:
     _preparer: Preparer
     _calls: WeakKeyDictionary[Quota, Engine]  # for `close` to end
 
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    def __init__(self, model: Any, tokenizer: Any, quantize: str | None = None) -> None:
         """Takes a loaded transformers model, which stays usable and unchanged. Later changes to it are followed."""
-        engine_for(model)
+        engine_for(model, quantize)
+        self._quantize = quantize
         self._set_up(model, tokenizer)
 
     @classmethod
@@ -52,9 +53,10 @@ class Summarizer:
         dtype: str | torch.dtype | None = None,
         device: str | torch.device | None = None,
         revision: str | None = None,
+        quantize: str | None = None,
     ) -> "Summarizer":
         """Loads a hub model or a folder. By default in bfloat16, on a GPU if there is one."""
-        return owning(load_model(name, dtype, device, revision), cls)
+        return owning(load_model(name, dtype, device, revision, quantize), cls)
 
     @overload
     def summarize(self, documents: Row, method: str | None = None, **options: Any) -> Summary: ...
@@ -133,7 +135,7 @@ class Summarizer:
             raise Quota.closing()
         if isinstance(source, Engine):
             return source, self._info
-        return engine_for(source), ModelInfo.of(source, self._preparer.encoder.tokenizer)
+        return engine_for(source, self._quantize), ModelInfo.of(source, self._preparer.encoder.tokenizer)
 
     def _run(self, items: Any, options: Options) -> Summary | Iterator[Summary]:
         if isinstance(items, str | Mapping):

@@ -31,6 +31,7 @@ POINTERS = {
     torch.int32: "*i32",
     torch.int64: "*i64",
     torch.uint8: "*u8",
+    torch.int8: "*i8",
 }
 
 
@@ -44,6 +45,7 @@ def launches() -> Iterator[tuple[str, Any, dict[str, int]]]:
             lambda kernel, _, *args, **constants: caught.append((kernel, args, constants)),
         ),
         patch("faithsum_fast.ops.attention.backend_for", return_value=TRITON),
+        patch("faithsum_fast.ops.int8.backend_for", return_value=TRITON),
         patch("faithsum_fast.ops.layer_steps.backend_for", return_value=TRITON),
         patch("faithsum_fast.ops.vocabulary.backend_for", return_value=TRITON),
     ):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from faithsum_fast.ops import attention, copy, layer_steps, vocabulary
+from faithsum_fast.ops import attention, copy, int8, layer_steps, vocabulary
 from faithsum_fast.ops.attention_plan import AttentionPlan, Pooling, Reader, Span
 
 
@@ -107,6 +107,13 @@ def kernel_cases(
         ("rotary with head norms", layer_steps.HeadNorms(random(dim), random(dim), 1e-6)),
     ):
         yield case(name, *rotary, *projected, angles.cos(), angles.sin(), slots, *caches, norms)
+
+    matrix = random(hidden, hidden)
+    product, (weight, scales) = int8.Int8Linear.of((matrix, None), float_out=True), int8.quantised([matrix])
+    for count in (2, 64, max(keys, 257)):
+        x = random(count, hidden)
+        twin = partial(int8.int8_linear_twin, x, weight, scales, None)
+        yield Case(f"int8 product, {count} rows", partial(product, x), twin, weight.nbytes, 2 * count * weight.numel())
 
 
 def copy_cases(device: torch.device, positions: int = 1024, size: int = 50265, documents: int = 1) -> Iterator[Case]:

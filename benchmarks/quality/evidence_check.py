@@ -27,6 +27,7 @@ def main() -> None:
         "data", type=Path, help="JSON Lines with `sentences`, `statement` and `evidence`, their indices"
     )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--quantize", choices=["int8"])
     parser.add_argument("--sources", nargs="+", choices=CITE_SOURCES, default=["heads", "attention"])
     parser.add_argument("--every", type=int, default=1, help="take every n-th row")
     parser.add_argument("--keep", type=Path, help="write the results here")
@@ -35,7 +36,7 @@ def main() -> None:
     rows = [json.loads(line) for line in args.data.read_bytes().splitlines()][:: args.every]
     rows = [row | {"summary": row["statement"]} for row in rows]
     variants = [Options.parse(CITE, {"attribution": source}) for source in args.sources]
-    results = list(summarize_variants(Summarizer.from_pretrained(args.model), rows, variants))
+    results = list(summarize_variants(Summarizer.from_pretrained(args.model, quantize=args.quantize), rows, variants))
     if args.keep:
         args.keep.write_text("".join(json.dumps(each.to_dict()) + "\n" for own in results for each in own))
     scores = {"word overlap": [Overlap(row["sentences"]).scores(words_of(row["statement"])) for row in rows]}

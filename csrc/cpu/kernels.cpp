@@ -5,8 +5,6 @@
 #include "linear.h"
 #include "vocabulary.h"
 
-#define FAITHSUM_QUOTE(name) #name
-#define FAITHSUM_NAME(name) FAITHSUM_QUOTE(name)
 #define FAITHSUM_BY_DTYPE(kernel)                                       \
   [](Launch launch, const auto& args) {                                 \
     switch (launch.dtype) {                                             \

@@ -29,6 +29,17 @@ struct LinearArgs {
   bool float_out;
 };
 
+struct Int8LinearArgs {
+  const void* x;        // [rows, inputs]
+  const void* packed;   // bytes [ceil(outputs / panel_width), inputs rounded up to 64 / per_word, panel_width, per_word]
+  const float* scales;  // [outputs]
+  const float* bias;    // [outputs] or null
+  void* out;            // [rows, outputs]
+  int64_t rows, outputs, inputs;
+  bool float_out;
+};
+constexpr float kLeastMagnitude = 1e-30f;  // stands for the largest value of a row of zeros
+
 struct NormArgs {
   float* residual;     // [rows, width], updated in place
   const void* update;  // [rows, width] or null
@@ -147,6 +158,16 @@ struct Kernels {
 
 // The sets that this processor can run, best first, ending in null.
 const Kernels* const* supported_kernels();
+
+// The int8 product of one instruction set.
+struct Int8Kernels {
+  const char* name;
+  int panel_width, per_word;
+  int weight_offset;  // is added to each packed weight
+  void (*linear)(Launch, const Int8LinearArgs&);
+};
+
+const Int8Kernels* const* supported_int8_kernels();
 
 // Whether the processor has AMX's bf16 tiles, which oneDNN uses and these kernels do not.
 bool has_amx();

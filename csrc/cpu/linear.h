@@ -1,37 +1,15 @@
 // x W^T + b on weights packed once into panels of kPanel output columns. Sums are fp32 whatever the
 // dtype, and each output is summed in input order, so a row's result does not depend on its batch.
-//
-// A tile is kTileRows rows of x times one panel, summed in registers. The inputs are taken kDepth words at a time
-// (words.h). To widen weights is to convert them to such words, which is done once for many tiles.
 #pragma once
 
-#include "words.h"
+#include "tiles.h"
 
 namespace faithsum::cpu::FAITHSUM_ISA {
-
-constexpr int kPanel = 2 * kLanes;
-constexpr int kTileRows = kLanes == 16 ? 12 : 6;  // as many rows of sums as the vector registers hold
-constexpr int kDepth = 160;                       // words per block: a widened weight block stays in L1
-constexpr int kBlockRows = 264;                   // rows that share one widening of the weights
-constexpr int kGroupPanels = 8;                   // panels that share a block of x while it is in L2
-
-// The element type of a packed panel, [words, kPanel]: one weight, or two bf16 weights that are multiplied together.
-template <class T> using Packed = std::conditional_t<DotWords<T>::kPerWord == 1, T, float>;
-template <class T> FAITHSUM_INLINE int64_t input_words(int64_t inputs) { return ceil_div(inputs, DotWords<T>::kPerWord); }
 
 // Where a column lies in its panel. With no bf16 instructions, columns i and kLanes + i are stored side by side, so
 // that one shift and one mask convert both to fp32.
 template <class T> constexpr int packed_column(int column) {
   return std::is_same_v<Packed<T>, BF16> ? column % kLanes * 2 + column / kLanes : column;
-}
-
-template <class T> FAITHSUM_INLINE void load_panel(const T* from, Vec& left, Vec& right) {
-  if constexpr (std::is_same_v<T, BF16>) {
-    const Bits words = read<Bits>(from);
-    left = (Vec)(words << 16), right = (Vec)(words & 0xffff0000);
-  } else {
-    left = load(from), right = load(from + kLanes);
-  }
 }
 
 template <class T> void pack(const PackArgs& a, int threads) {
@@ -49,139 +27,10 @@ template <class T> void pack(const PackArgs& a, int threads) {
   }
 }
 
-template <class T> FAITHSUM_INLINE void write_output(const LinearArgs& a, int64_t row, int64_t column, Vec sum) {
-  const int64_t left = a.outputs - column, at = row * a.outputs + column;
-  if (left <= 0) return;
-  if (a.bias) sum += load(a.bias + column, left);
-  if (a.float_out) store(static_cast<float*>(a.out) + at, sum, left);
-  else store(static_cast<T*>(a.out) + at, sum, left);
-}
-
-// A product of few rows is bound by memory, so it reads the weights once, and from several panels at a time to keep
-// more loads in flight. x is [blocks, Rows, kDepth].
-template <class T, int Rows, int Panels> void stream_panels(const LinearArgs& a, const float* x, int64_t panel) {
-  const int64_t words = input_words<T>(a.inputs), panel_size = words * kPanel;
-  const Packed<T>* weight = static_cast<const Packed<T>*>(a.packed) + panel * panel_size;
-  Vec sums[Rows][2 * Panels] = {};
-  for (int64_t block = 0; block < words; block += kDepth, x += Rows * kDepth) {
-    const int64_t depth = lesser<int64_t>(kDepth, words - block);
-    for (int64_t k = 0; k < depth; ++k, weight += kPanel) {
-      FAITHSUM_UNROLL for (int p = 0; p < Panels; ++p) {
-        const char* ahead = reinterpret_cast<const char*>(weight + p * panel_size) + 2048;
-        FAITHSUM_UNROLL for (size_t line = 0; line < kPanel * sizeof *weight; line += 64) __builtin_prefetch(ahead + line, 0, 2);
-        Vec left, right;
-        load_panel(weight + p * panel_size, left, right);
-        FAITHSUM_UNROLL for (int r = 0; r < Rows; ++r) {
-          const Vec input = splat(x[r * kDepth + k]);
-          sums[r][2 * p] = DotWords<T>::multiply_add(sums[r][2 * p], left, input);
-          sums[r][2 * p + 1] = DotWords<T>::multiply_add(sums[r][2 * p + 1], right, input);
-        }
-      }
-    }
-  }
-  Vec results[Rows][2 * Panels];  // a copy, so that the sums above stay in registers
-  FAITHSUM_UNROLL for (int r = 0; r < Rows; ++r)
-    FAITHSUM_UNROLL for (int v = 0; v < 2 * Panels; ++v) results[r][v] = sums[r][v];
-  for (int r = 0; r < Rows; ++r)
-    for (int v = 0; v < 2 * Panels; ++v) write_output<T>(a, r, panel * kPanel + v * kLanes, results[r][v]);
-}
-
-template <class T, int Rows> void multiply_few_rows(const LinearArgs& a, const float* x) {
-  constexpr int kPanels = kTileRows / Rows > 4 ? 4 : kTileRows / Rows;
-  const int64_t panels = ceil_div(a.outputs, kPanel), threads = omp_get_num_threads(), thread = omp_get_thread_num();
-  int64_t panel = panels * thread / threads;
-  const int64_t end = panels * (thread + 1) / threads;
-  while (panel < end) {
-    const int64_t count = lesser<int64_t>(kPanels, end - panel);
-    with_constant<kPanels>(count, [&](auto n) { stream_panels<T, Rows, n>(a, x, panel); });
-    panel += count;
-  }
-}
-
-struct Tile {
-  const float* x;  // [rows, kDepth]
-  float* widened;  // [kDepth, kPanel]
-  float* sums;     // [rows, kPanel]
-  int64_t depth;
-  bool first_block;
-  const char* ahead;  // this tile's share of the next weight block, to prefetch
-  int64_t ahead_step;
-};
-
-// With Widen, the tile reads packed weights and leaves them widened for the tiles after it.
-template <class Product, int Rows, bool Widen, class Weight>
-__attribute__((noinline)) void multiply_tile(const Tile& tile, const Weight* weight) {
-  Vec sums[Rows][2];
-  FAITHSUM_UNROLL for (int r = 0; r < Rows; ++r)
-    FAITHSUM_UNROLL for (int v = 0; v < 2; ++v)
-      sums[r][v] = tile.first_block ? Vec{} : load(tile.sums + r * kPanel + v * kLanes);
-  const float *x = tile.x, *const end = x + tile.depth;
-  const char* ahead = tile.ahead;
-  const int64_t ahead_step = tile.ahead_step;
-  float* widened = tile.widened;
-#pragma GCC unroll 2
-  for (; x < end; ++x, widened += kPanel, weight += kPanel, ahead += ahead_step) {
-    __builtin_prefetch(ahead, 0, 2);
-    Vec left, right;
-    if constexpr (Widen) {
-      load_panel(weight, left, right);
-      store(widened, left), store(widened + kLanes, right);
-    } else {
-      load_panel(widened, left, right);
-    }
-    FAITHSUM_UNROLL for (int r = 0; r < Rows; ++r) {
-      const Vec input = splat(x[r * kDepth]);
-      sums[r][0] = Product::multiply_add(sums[r][0], left, input);
-      sums[r][1] = Product::multiply_add(sums[r][1], right, input);
-    }
-  }
-  float* const out = tile.sums;
-  FAITHSUM_UNROLL for (int r = 0; r < Rows; ++r)
-    FAITHSUM_UNROLL for (int v = 0; v < 2; ++v) store(out + r * kPanel + v * kLanes, sums[r][v]);
-}
-
-constexpr int64_t kLinearScratch = (kDepth + kGroupPanels * kBlockRows) * kPanel;
-
-// Rows [row, row + rows) times panels [panel, panel + panels). x is [blocks, all rows, kDepth].
-template <class T>
-void multiply_block(const LinearArgs& a, const float* x, int64_t row, int64_t rows, int64_t panel, int64_t panels,
-                    float* scratch) {
-  using Product = DotWords<std::conditional_t<DotWords<T>::kPerWord == 1, float, T>>;  // all that become fp32 share one copy
-  const int64_t words = input_words<T>(a.inputs);
-  const Packed<T>* weights = static_cast<const Packed<T>*>(a.packed) + panel * words * kPanel;
-  float* sums = scratch + kDepth * kPanel;
-  const int64_t ahead_step = ceil_div(kPanel * sizeof *weights, ceil_div(rows, kTileRows));
-  for (int64_t block = 0; block < words; block += kDepth) {
-    const int64_t depth = lesser<int64_t>(kDepth, words - block);
-    for (int64_t p = 0; p < panels; ++p) {
-      const Packed<T>* weight = weights + (p * words + block) * kPanel;
-      const Packed<T>* next = p + 1 < panels ? weight + words * kPanel : weights + (block + depth) * kPanel;
-      for (int64_t r = 0; r < rows; r += kTileRows) {
-        const Tile tile = {x + block * a.rows + (row + r) * kDepth,
-                           scratch,
-                           sums + (p * rows + r) * kPanel,
-                           depth,
-                           block == 0,
-                           reinterpret_cast<const char*>(next) + r / kTileRows * kDepth * ahead_step,
-                           ahead_step};
-        if (r == 0 && rows >= kTileRows) multiply_tile<Product, kTileRows, true>(tile, weight);
-        else with_constant<kTileRows>(rows - r, [&](auto n) { multiply_tile<Product, n, false>(tile, scratch); });
-      }
-    }
-  }
-  for (int64_t r = 0; r < rows; ++r)
-    for (int64_t v = 0; v < 2 * panels; ++v)
-      write_output<T>(a, row + r, panel * kPanel + v * kLanes, load(sums + (v / 2 * rows + r) * kPanel + v % 2 * kLanes));
-}
-
 template <class T> void linear(const LinearArgs& a, int threads) {
   constexpr int kPer = DotWords<T>::kPerWord;
   const int64_t words = input_words<T>(a.inputs), x_size = round_up(words, kDepth) * a.rows;
-  const int64_t panels = ceil_div(a.outputs, kPanel);
   float* const x = workspace(x_size + threads * kLinearScratch);
-  // Rows are split between blocks in whole tiles, since a block's first tile widens the weights and must be full.
-  const int64_t tiles = ceil_div(a.rows, kTileRows), row_blocks = ceil_div(a.rows, kBlockRows);
-  const int64_t groups = lesser(panels, round_up(ceil_div(panels, kGroupPanels), threads));
 #pragma omp parallel num_threads(threads)
   {
 #pragma omp for collapse(2)
@@ -189,19 +38,7 @@ template <class T> void linear(const LinearArgs& a, int threads) {
       for (int64_t row = 0; row < a.rows; ++row)
         DotWords<T>::fill(x + block * a.rows + row * kDepth, static_cast<const T*>(a.x) + row * a.inputs + block * kPer,
                           lesser<int64_t>(kDepth * kPer, a.inputs - block * kPer));
-
-    if (a.rows <= kTileRows) {
-      with_constant<kTileRows>(a.rows, [&](auto n) { multiply_few_rows<T, n>(a, x); });
-    } else {
-#pragma omp for collapse(2) schedule(dynamic) nowait
-      for (int64_t block = 0; block < row_blocks; ++block)
-        for (int64_t group = 0; group < groups; ++group) {
-          const int64_t row = tiles * block / row_blocks * kTileRows, panel = panels * group / groups;
-          const int64_t row_end = lesser(a.rows, tiles * (block + 1) / row_blocks * kTileRows);
-          multiply_block<T>(a, x, row, row_end - row, panel, panels * (group + 1) / groups - panel,
-                            x + x_size + omp_get_thread_num() * kLinearScratch);
-        }
-    }
+    multiply<T>(a, x, x + x_size + omp_get_thread_num() * kLinearScratch);
   }
 }
 

@@ -3,6 +3,8 @@
 #include <vector>
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 #include "kernels.h"
@@ -13,21 +15,31 @@ namespace portable { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }
 namespace avx512 { extern const Kernels kernels; }
 namespace avx512_bf16 { extern const Kernels kernels; }
+namespace int8_portable { extern const Int8Kernels int8_kernels; }
+namespace int8_avx2 { extern const Int8Kernels int8_kernels; }
+namespace int8_avx2_vnni { extern const Int8Kernels int8_kernels; }
+namespace int8_avx512_vnni { extern const Int8Kernels int8_kernels; }
+namespace int8_arm_dot { extern const Int8Kernels int8_kernels; }
+
+#ifdef __x86_64__
+static bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+static bool has_avx512() {
+  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+#endif
 
 static std::vector<const Kernels*> detect() {
   std::vector<const Kernels*> found;
 #ifdef __x86_64__
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 #ifdef FAITHSUM_EMULATE_BF16
-  const bool has_bf16 = has_avx512;
+  const bool has_bf16 = has_avx512();
 #else
-  const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
+  const bool has_bf16 = has_avx512() && __builtin_cpu_supports("avx512bf16");
 #endif
   if (has_bf16) found.push_back(&avx512_bf16::kernels);
-  if (has_avx512) found.push_back(&avx512::kernels);
-  if (has_avx2) found.push_back(&avx2::kernels);
+  if (has_avx512()) found.push_back(&avx512::kernels);
+  if (has_avx2()) found.push_back(&avx2::kernels);
 #endif
   found.push_back(&portable::kernels);
   found.push_back(nullptr);
@@ -36,6 +48,33 @@ static std::vector<const Kernels*> detect() {
 
 const Kernels* const* supported_kernels() {
   static const std::vector<const Kernels*> found = detect();
+  return found.data();
+}
+
+static std::vector<const Int8Kernels*> detect_int8() {
+  std::vector<const Int8Kernels*> found;
+#ifdef __x86_64__
+  if (has_avx512() && __builtin_cpu_supports("avx512vnni")) found.push_back(&int8_avx512_vnni::int8_kernels);
+#ifdef FAITHSUM_WITH_AVX2_VNNI
+  unsigned eax, ebx, ecx, edx;
+  const bool has_vnni = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 4 & 1;
+  if (has_avx2() && has_vnni) found.push_back(&int8_avx2_vnni::int8_kernels);
+#elif defined(FAITHSUM_EMULATE_VNNI)
+  if (has_avx2()) found.push_back(&int8_avx2_vnni::int8_kernels);
+#endif
+  if (has_avx2()) found.push_back(&int8_avx2::int8_kernels);
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&int8_arm_dot::int8_kernels);
+#elif defined(__aarch64__) && defined(__APPLE__)
+  found.push_back(&int8_arm_dot::int8_kernels);
+#endif
+  found.push_back(&int8_portable::int8_kernels);
+  found.push_back(nullptr);
+  return found;
+}
+
+const Int8Kernels* const* supported_int8_kernels() {
+  static const std::vector<const Int8Kernels*> found = detect_int8();
   return found.data();
 }
 

@@ -11,6 +11,8 @@
 
 #include "kernels.h"
 
+#define FAITHSUM_QUOTE(name) #name
+#define FAITHSUM_NAME(name) FAITHSUM_QUOTE(name)
 #define FAITHSUM_INLINE inline __attribute__((always_inline))
 #define FAITHSUM_UNROLL _Pragma("GCC unroll 32")
 

@@ -22,11 +22,18 @@ FAITHSUM_INLINE Vec paired(Vec low, Vec high) {
 }
 
 // The words that dot products use: those of Words, except for bf16 where the processor multiplies it in pairs.
-template <class T> struct DotWords : Words<T> {};
+template <class T> struct DotWords : Words<T> {
+  using Sum = Vec;
+  using Packed = T;                  // what a packed panel holds for one word
+  using Widened = DotWords<float>;  // all dtypes that become fp32 share one copy of the inner loop
+};
 
 #if defined(__AVX512BF16__) || defined(FAITHSUM_EMULATE_BF16)
 template <> struct DotWords<BF16> {
   static constexpr int kPerWord = 2;
+  using Sum = Vec;
+  using Packed = float;
+  using Widened = DotWords;
   static FAITHSUM_INLINE Vec vector(const BF16* from) { return read<Vec>(from); }
   static int64_t count(int64_t dim) { return round_up(dim, 2 * kLanes) / 2; }
   static FAITHSUM_INLINE void fill(float* to, const BF16* from, int64_t dim) {

@@ -24,7 +24,7 @@ _LABELS = {"entail": "entail.*|support.*", "contradict": "contradict.*|refute.*"
 class PairClassifier:
     """Owns a sequence classifier and its tokenizer, and batches the pairs that it is given."""
 
-    def __init__(self, name: str, model: Any, tokenizer: Any) -> None:
+    def __init__(self, name: str, model: Any, tokenizer: Any, quantize: str | None = None) -> None:
         """`model` is a BartClassifier, or a transformers model, which is taken over."""
         config = model.config
         self.name, self.tokenizer = name, tokenizer
@@ -35,12 +35,18 @@ class PairClassifier:
         self.batch_bytes = 4 * self._batch_tokens * (16 * config.hidden_size + self.most_tokens)
         if not isinstance(model, BartClassifier):
             is_bart = config.model_type == "bart"
-            model = BartClassifier.from_module(model) if is_bart else PaddedClassifier(model, tokenizer)
+            model = (
+                BartClassifier.from_module(model, quantize) if is_bart else PaddedClassifier(model, tokenizer, quantize)
+            )
         self._classify, self.weight_bytes = model, model.weight_bytes
 
     @classmethod
     def load(
-        cls, name: str | os.PathLike[str], dtype: str | torch.dtype | None = None, device: Any = None
+        cls,
+        name: str | os.PathLike[str],
+        dtype: str | torch.dtype | None = None,
+        device: Any = None,
+        quantize: str | None = None,
     ) -> "PairClassifier":
         """`dtype` applies to BART, whose sums our kernels keep in fp32. Other models run in float32."""
         import transformers
@@ -51,12 +57,12 @@ class PairClassifier:
             config = transformers.AutoConfig.from_pretrained(name, revision=snapshot.commit, trust_remote_code=False)
         if config.model_type == "bart":
             layout = BartClassifier.layout(config)
-            weights, _ = checkpoint_weights(snapshot, DiskCache(snapshot), config, layout, dtype, device)
+            weights, _ = checkpoint_weights(snapshot, DiskCache(snapshot), config, layout, dtype, device, quantize)
             model = BartClassifier(config, weights)
         else:
             auto_class = transformers.AutoModelForSequenceClassification
             model = load_weights(auto_class, name, torch.float32, snapshot.commit).to(device)
-        return cls(name, model, load_tokenizer(name, snapshot.commit))
+        return cls(name, model, load_tokenizer(name, snapshot.commit), quantize)
 
     def index_of(self, kind: str) -> int:
         """Of the label that means `entail` or `contradict`."""

@@ -70,9 +70,13 @@ class Checker:
 
     @classmethod
     def load(
-        cls, name: str | os.PathLike[str], dtype: str | torch.dtype | None = None, device: Any = None
+        cls,
+        name: str | os.PathLike[str],
+        dtype: str | torch.dtype | None = None,
+        device: Any = None,
+        quantize: str | None = None,
     ) -> "Checker":
-        return cls(PairClassifier.load(name, dtype, device))
+        return cls(PairClassifier.load(name, dtype, device, quantize))
 
     def verdicts(self, claims: Sequence[Claim], enough: float = CERTAIN) -> list[Verdict]:
         """Tries up to three premises a claim, since extra sentences can distract the model from an exact match."""

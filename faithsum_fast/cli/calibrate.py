@@ -23,6 +23,7 @@ def calibrate(
     overwrite: bool,
     model: str,
     revision: str | None,
+    quantize: str | None,
     dtype: str | None,
     device: str | None,
     memory: str | None,
@@ -49,7 +50,7 @@ def calibrate(
             documents = [document_of(row, source.columns) for row in islice(source, PASSAGES)]
         quiet_loading()
         budget = replace(Budget.of(memory), whole_process=True)
-        found = summarizer.calibrate(loaded_within(budget, model, dtype, device, revision), documents, budget)
+        found = summarizer.calibrate(loaded_within(budget, model, dtype, device, revision, quantize), documents, budget)
         path = output or own_path(found.fingerprint)
         path.parent.mkdir(parents=True, exist_ok=True)
         found.write(path)

@@ -53,12 +53,16 @@ def _decorated(command: Callable[..., Any], options: Sequence[Callable[..., Any]
 
 
 revision_option = click.option("--revision", help="The hub model's branch, tag or commit.  [default: main]")
+quantize_option = click.option(
+    "--quantize", type=click.Choice(["int8"]), help="Multiply in 8 bits: faster, and not exact."
+)
 
 
 def model_options(command: Callable[..., Any]) -> Callable[..., Any]:
     options = [
         click.option("--model", default=DEFAULT_MODEL, show_default=True, help="A hub name or a folder."),
         revision_option,
+        quantize_option,
         click.option("--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="[default: bfloat16]"),
         click.option("--device", help="cpu, cuda or cuda:N.  [default: a GPU if there is one]"),
         click.option("--memory", help="A budget such as 20GiB, weights included.  [default: most of the device's]"),

@@ -24,7 +24,8 @@ from faithsum_fast.results.terminal import printable
 
 LIMITS = ("batch_size", "memory")
 BORROWED = (  # from `summarize`
-    *("model", "revision", "dtype", "device", "style", "instruction", "key_sentences", "attention_layers"),
+    *("model", "revision", "quantize", "dtype", "device"),
+    *("style", "instruction", "key_sentences", "attention_layers"),
     *("alpha_floor", "dola_layers", "repetition_penalty", "max_new_tokens", "min_new_tokens", "checker", "long"),
     *LIMITS,
 )
@@ -89,7 +90,8 @@ def compare(
             raise FaithsumError("the input has no rows")
         quiet_loading()
         own = {
-            name: options.pop(name) for name in ("model", "revision", "dtype", "device", "metrics", "timed_articles")
+            name: options.pop(name)
+            for name in ("model", "revision", "quantize", "dtype", "device", "metrics", "timed_articles")
         }
         limits = {name: options.pop(name) for name in LIMITS}
         for_metrics = {name: options.pop(name) for name in OPTIONS if name in options} | {"device": own["device"]}

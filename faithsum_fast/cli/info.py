@@ -16,6 +16,7 @@ def info() -> None:
 
     from faithsum_fast.ops import flash
     from faithsum_fast.ops.backend import CPU_KERNELS, backend_for, native
+    from faithsum_fast.ops.int8 import int8_route
     from faithsum_fast.ops.linear import product_route
 
     lines = {"faithsum_fast": __version__}
@@ -29,6 +30,7 @@ def info() -> None:
         lines["CPU products"] = (
             otherwise if in_bfloat16 == otherwise else f"{in_bfloat16} in bfloat16, else {otherwise}"
         )
+        lines["CPU int8"] = int8_route(cpu).removeprefix("int8_")
         for index in range(torch.cuda.device_count()):
             gpu = torch.device("cuda", index)
             prefill = f"FlashAttention from {flash.provider()}" if flash.serves(gpu, torch.float16, 128) else "triton"

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from faithsum_fast.attribution.sources import SOURCES
-from faithsum_fast.cli.common import list_option, refusals, revision_option
+from faithsum_fast.cli.common import list_option, quantize_option, refusals, revision_option
 from faithsum_fast.cli.progress import progress, say
 from faithsum_fast.errors import FaithsumError, optional_module
 from faithsum_fast.methods.settings import DEFAULT_CHECKER, DEFAULT_MODEL, Settings
@@ -27,6 +27,7 @@ def _tokens(text: str) -> int:
 @click.command()
 @click.option("--model", help=f"A hub name or a folder.  [default: {DEFAULT_MODEL}]")
 @revision_option
+@quantize_option
 @click.option("--config", help="For random weights: llama-3.1-8b, a config.json, a hub name or a folder.")
 @list_option("--methods", click.Choice(METHODS), [Settings.method], "Separated by commas.", "--method")
 @list_option("--lengths", click.types.FuncParamType(_tokens), ["1k", "2k", "4k"], "Tokens in the document.")
@@ -44,6 +45,7 @@ def _tokens(text: str) -> int:
 def profile(
     model: str | None,
     revision: str | None,
+    quantize: str | None,
     config: str | None,
     methods: list[str],
     lengths: list[int],
@@ -85,6 +87,7 @@ def profile(
             cap,
             checker,
             revision,
+            quantize,
         )
         if snapshots and (estimate or output is None or not plan.on_gpu):
             raise FaithsumError("--snapshots needs -o, and a measurement on a GPU")
@@ -109,7 +112,9 @@ def profile(
             "format": report.FORMAT,
             "kind": "estimate" if estimate else "measurement",
             "hardware": None if estimate else hardware_of(place),
-            "settings": {name: value for name, value in asdict(plan).items() if name != "revision" or value},
+            "settings": {
+                name: value for name, value in asdict(plan).items() if value or name not in ("revision", "quantize")
+            },
             "longest": {method: estimator.longest(method, cap) for method in methods} if estimate and cap else {},
             "points": done,
         }

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 # Each setting that stored work may lack, with the value that gives the behaviour from before the setting existed.
 # Every new setting needs an entry here. An entry never changes, even when the setting's default does.
-WHEN_ABSENT: dict[str, Any] = {"revision": None}
+WHEN_ABSENT: dict[str, Any] = {"revision": None, "quantize": None}
 
 
 class Change(NamedTuple):
@@ -35,5 +35,5 @@ def conflicts(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[Chang
 
 def stored_flags(stored: Mapping[str, Any]) -> dict[str, Any]:
     """The flags that choose the model and the input's columns. `Options.parse` takes the other settings itself."""
-    flags = {name: stored[name] for name in ("model", "revision", "dtype") if name in stored}
+    flags = {name: stored[name] for name in ("model", "revision", "dtype", "quantize") if name in stored}
     return flags | {f"{role}_column": name for role, name in (stored.get("columns") or {}).items()}

@@ -29,7 +29,7 @@ class ResultSource(NamedTuple):
 
 
 def loaded_within(
-    budget: Budget, model: str, dtype: str | None, device: str | None, revision: str | None
+    budget: Budget, model: str, dtype: str | None, device: str | None, revision: str | None, quantize: str | None
 ) -> Summarizer:
     """Refuses from the config alone a model that the budget cannot hold."""
 
@@ -38,7 +38,7 @@ def loaded_within(
         needs = others | {"weights": weights, "loading them": loading}
         refuse_past(total, needs, "the model", "use a smaller model or dtype")
 
-    return owning(load_model(model, dtype, device, revision, check_size))
+    return owning(load_model(model, dtype, device, revision, quantize, check_size))
 
 
 @dataclass(frozen=True)
@@ -50,13 +50,14 @@ class RunSpec:
     device: str | None
     options: Options
     revision: str | None = None
+    quantize: str | None = None
 
     def load(self, sharers: int = 1) -> PreparedMethod:
         """The process is ours, so the budget covers all of it. By default, workers on one machine split its memory."""
         budget = replace(self.options.memory, whole_process=True)
         if budget.given is None and sharers > 1:
             budget = replace(budget, given=int(0.7 * host_memory() / sharers))
-        summarizer = loaded_within(budget, self.model, self.dtype, self.device, self.revision)
+        summarizer = loaded_within(budget, self.model, self.dtype, self.device, self.revision, self.quantize)
         return prepare_method(summarizer, replace(self.options, memory=budget))
 
     @contextmanager

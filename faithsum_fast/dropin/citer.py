@@ -47,11 +47,12 @@ class ContextCiter:
         solver: BaseSolver | None = None,
         prompt_template: str = "Context: {context}\n\nQuery: {query}",
         partitioner: BaseContextPartitioner | None = None,
+        quantize: str | None = None,
     ) -> None:
         _refuse_encoder(model.config)
         if partitioner is not None and partitioner.context != context:
             raise FaithsumError("the partitioner was built on another context")
-        self.model, self.tokenizer, self.query = model, tokenizer, query
+        self.model, self.tokenizer, self.query, self.quantize = model, tokenizer, query, quantize
         self.partitioner = SimpleContextPartitioner(context, source_type) if partitioner is None else partitioner
         self.generate_kwargs = generate_kwargs or {"max_new_tokens": 512, "do_sample": False}
         self.num_ablations, self.ablation_keep_prob, self.batch_size = num_ablations, ablation_keep_prob, batch_size
@@ -137,7 +138,11 @@ class ContextCiter:
     def _response(self) -> Encoded:
         prompt = self._prompt()
         ids = torch.tensor([prompt.ids], device=self.model.device)
-        output = generate(self.model, ids, **{"attention_mask": torch.ones_like(ids)} | self.generate_kwargs)[0]
+        output = generate(
+            self.model,
+            ids,
+            **{"attention_mask": torch.ones_like(ids), "quantize": self.quantize} | self.generate_kwargs,
+        )[0]
         # Decoded together with the prompt, since some tokenizers drop a leading space.
         whole, before = (self._encoder.decode(part, keep_controls=True) for part in (output.tolist(), prompt.ids))
         return self._encoder.reencode_reply(prompt, whole[len(before) :])
@@ -148,7 +153,7 @@ class ContextCiter:
         masks = contextcite.ablation_masks(self.num_sources, self.num_ablations, self.ablation_keep_prob)
         prompts = [self._prompt(mask).ids for mask in masks]
         recipe = contextcite.exact_log_odds(prompts, partial(Score, continuation=self._response.ids))
-        engine = engine_for(self.model)
+        engine = engine_for(self.model, self.quantize)
         return masks, engine.run(recipe, engine.quota())
 
     def _table(self, scores: np.ndarray, top_k: int | None) -> Any:

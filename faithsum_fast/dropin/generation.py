@@ -39,7 +39,7 @@ def generate(model: Any, input_ids: Tensor | None = None, **kwargs: Any) -> Any:
         return _decode(model, engine_for(model), inputs, input_ids, streamer, **kwargs)
 
     refuse_arguments(kwargs)
-    engine, streamer = engine_for(model), kwargs.get("streamer")
+    engine, streamer = engine_for(model, kwargs.pop("quantize", None)), kwargs.get("streamer")
     if input_ids is not None:
         kwargs["inputs"] = input_ids
     # With `custom_generate`, transformers loses the tokenizer that stop strings need, so it is added here.

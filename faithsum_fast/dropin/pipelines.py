@@ -26,11 +26,14 @@ _KNOWN = {*(each.name for each in fields(Settings)), *_FIXED, *_RENAMED, *_OWN, 
 
 
 class SummarizationPipeline:
-    def __init__(self, model: Any, tokenizer: Any, defaults: dict[str, Any]) -> None:
+    def __init__(self, model: Any, tokenizer: Any, defaults: dict[str, Any], quantize: str | None = None) -> None:
         self.model, self.tokenizer = model, tokenizer
         # BART's output begins with a start token, which the old lengths and token ids included.
         self._start = [model.config.decoder_start_token_id] if model.config.is_encoder_decoder else []
-        self._summarizer, self._defaults = Summarizer(model, tokenizer), _translated(defaults, len(self._start))
+        self._summarizer, self._defaults = (
+            Summarizer(model, tokenizer, quantize),
+            _translated(defaults, len(self._start)),
+        )
 
     def __call__(self, documents: str | Iterable[str], **options: Any) -> list[dict[str, Any]]:
         """One {"summary_text": ...} for each document, or {"summary_token_ids": ...} with `return_tensors`."""
@@ -72,6 +75,7 @@ def pipeline(
     device: Any = None,
     dtype: Any = None,
     torch_dtype: Any = None,
+    quantize: str | None = None,
     **options: Any,
 ) -> SummarizationPipeline:
     """`model` and `tokenizer` are names, folders or loaded objects. `options` are defaults for every call."""
@@ -89,4 +93,4 @@ def pipeline(
         raise FaithsumError("a loaded model needs its `tokenizer`")
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_tokenizer(tokenizer)
-    return SummarizationPipeline(model, tokenizer, options)
+    return SummarizationPipeline(model, tokenizer, options, quantize)

@@ -66,7 +66,7 @@ class Preparer:
 
     def __init__(self, tokenizer: Any) -> None:
         self.encoder = ChatEncoder(tokenizer, enable_thinking=False)
-        self._checkers: dict[tuple[str, torch.dtype, torch.device], Checker] = {}
+        self._checkers: dict[tuple[str, torch.dtype, torch.device, str | None], Checker] = {}
         self._calibrations = calibrating.Calibrations()
         self._guard = Guard()
 
@@ -79,6 +79,7 @@ class Preparer:
         settings, recorded, needs_calibration = _settle(options, info)
         record = {"model": info.name, "dtype": str(model.dtype).removeprefix("torch."), **recorded}
         record |= {"revision": info.revision} if info.revision else {}
+        record |= {"quantize": model.quantize} if model.quantize else {}
         record |= {"columns": options.columns} if options.columns else {}
         splitter()  # imported now, so that the memory budget counts it
         checker, memory = self._checker(model, settings), options.memory
@@ -106,7 +107,7 @@ class Preparer:
     def _checker(self, model: Model, settings: Settings) -> Checker | None:
         if not settings.checks:
             return None
-        key = os.fspath(settings.checker), model.dtype, model.device
+        key = os.fspath(settings.checker), model.dtype, model.device, model.quantize
         if key not in self._checkers:
             self._checkers[key] = Checker.load(*key)
         return self._checkers[key]

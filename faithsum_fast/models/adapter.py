@@ -3,6 +3,7 @@
 import copy
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from faithsum_fast.ops.attention import NO_WINDOW, Softmax
 from faithsum_fast.ops.attention_plan import AttentionPlan, Reader, Span
 from faithsum_fast.ops.layer_steps import Slots
 from faithsum_fast.ops.linear import Linear
+from faithsum_fast.ops.products import product_of
 
 IMPLEMENTATION = "faithsum_fast"
 PROBE_TOKENS = 8
@@ -92,11 +94,15 @@ AttentionInterface.register(IMPLEMENTATION, _attend)
 AttentionMaskInterface.register(IMPLEMENTATION, _describe_mask)
 
 
-def _pack(module: Any) -> None:
-    weight = module.weight.detach()
-    bias = None if module.bias is None else module.bias.detach()
-    linear = Linear((weight.T if isinstance(module, Conv1D) else weight, bias))
-    module.forward = lambda x: linear(x.reshape(-1, x.shape[-1]).contiguous()).view(*x.shape[:-1], linear.widths[0])
+def _pack(model: Any, quantize: str | None) -> None:
+    def multiply(linear: Linear, x: Tensor) -> Tensor:
+        return linear(x.reshape(-1, x.shape[-1]).contiguous()).view(*x.shape[:-1], linear.widths[0])
+
+    for module in model.modules():
+        if type(module) in (nn.Linear, Conv1D):
+            weight, bias = module.weight.detach(), None if module.bias is None else module.bias.detach()
+            linear = product_of((weight.T if isinstance(module, Conv1D) else weight, bias), quantize=quantize)
+            module.forward = partial(multiply, linear)
 
 
 def _sharing_copy(model: Any) -> Any:
@@ -107,14 +113,12 @@ def _sharing_copy(model: Any) -> Any:
 class Adapter(Model):
     """Owns a copy of a transformers model's modules, which shares their weights, and a packed copy of its matrices."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, quantize: str | None = None) -> None:
         config = model.config.get_text_config()
         _refuse_by_config(model, config)
-        self.dtype, self.device = model.dtype, model.device
+        self.dtype, self.device, self.quantize = model.dtype, model.device, quantize
         self._model = _sharing_copy(model)
-        for module in self._model.modules():
-            if type(module) in (nn.Linear, Conv1D):
-                _pack(module)
+        _pack(self._model, None)
         self._model.set_attn_implementation("eager")
         tokens = torch.arange(1, PROBE_TOKENS + 1, device=self.device) * 7 % config.vocab_size
         with torch.inference_mode():
@@ -125,6 +129,8 @@ class Adapter(Model):
         self._heads, self._given = config.num_attention_heads, ContextVar[Any]("hidden")
         self._tap_blocks(config.num_hidden_layers)
         kv_heads, _, head_dim = self._probe(tokens, expected, config).shape
+        if quantize:  # only now, since rounding to 8 bits would magnify the small differences that the probe allows
+            _pack(self._model, quantize)
         self.config = ModelConfig(
             layers=config.num_hidden_layers,
             heads=self._heads,
@@ -137,8 +143,8 @@ class Adapter(Model):
             long_rope=has_long_rope(config),
             tied_embeddings=bool(getattr(config, "tie_word_embeddings", False)),
         )
-        copies = 2 if self.device.type == "cpu" else 1  # the packed weights, beside the modules' own
-        self.weight_bytes = copies * sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
+        own = sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
+        self.weight_bytes = own + (own // self.dtype.itemsize if quantize else own * (self.device.type == "cpu"))
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         token = _current.set(_Pass(batch))

@@ -123,6 +123,7 @@ class Model(ABC):
     dtype: torch.dtype
     device: torch.device
     weight_bytes: int
+    quantize: str | None = None
     capturable = False  # `forward` depends on a step's tensors alone, so a CUDA graph can stand in for it
     tapeable = False  # on the CPU all its work goes through `perform`, so a step can be recorded and replayed
 
@@ -153,6 +154,7 @@ class OwnModel(Model):
     def __init__(self, config: Any, weights: Weights) -> None:
         """`config` has the fields of `plain_config` as attributes, and `weights` the parts that `layout` lists."""
         self.dtype, self.device, self.weight_bytes = weights.dtype, weights.device, weights.nbytes
+        self.quantize = weights.quantize
 
     @staticmethod
     @abstractmethod

@@ -13,6 +13,7 @@ from faithsum_fast.models.layout import Layout
 from faithsum_fast.models.weights import ModuleWeights, Weights, prepared_parts
 from faithsum_fast.ops.backend import upload
 from faithsum_fast.ops.linear import Linear
+from faithsum_fast.ops.products import product_of
 
 Inputs = Sequence[Mapping[str, Sequence[int]]]  # what a tokenizer gives for each text
 
@@ -29,8 +30,8 @@ class BartClassifier:
         return layout
 
     @classmethod
-    def from_module(cls, module: Any) -> "BartClassifier":
-        return cls(module.config, Weights(prepared_parts(cls.layout(module.config), ModuleWeights(module))))
+    def from_module(cls, module: Any, quantize: str | None) -> "BartClassifier":
+        return cls(module.config, Weights(prepared_parts(cls.layout(module.config), ModuleWeights(module), quantize)))
 
     def __init__(self, config: Any, weights: Weights) -> None:
         self.config, self.device, self.weight_bytes = config, weights.device, weights.nbytes
@@ -59,13 +60,15 @@ class BartClassifier:
 
 
 class PaddedClassifier:
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    def __init__(self, model: Any, tokenizer: Any, quantize: str | None) -> None:
         """Takes the model over. On the CPU its linear layers then multiply by packed weights."""
         self._model, self._tokenizer = model, tokenizer
         self.weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
         for module in model.modules():
-            if type(module) is nn.Linear and model.device.type == "cpu":
-                linear = Linear((module.weight.detach(), None if module.bias is None else module.bias.detach()))
+            if type(module) is nn.Linear and (quantize or model.device.type == "cpu"):
+                linear = product_of(
+                    (module.weight.detach(), None if module.bias is None else module.bias.detach()), quantize=quantize
+                )
                 module.forward = partial(_multiply, linear)  # type: ignore[method-assign]
 
     def __call__(self, inputs: Inputs) -> Tensor:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
+from faithsum_fast.ops.int8 import int8_bytes
+
 
 class Product(NamedTuple):
     """Linear layers that read the same input, and so become one matrix product."""
@@ -37,7 +39,12 @@ class Layout:
                 self.shapes[f"{name}.bias"] = (width,)
         self.products[key] = Product(tuple((f"{name}.weight", f"{name}.bias") for name in outputs), float_out)
 
-    def values(self, packed: bool) -> int:
-        """How many the loaded model holds. An output layer that is tied to the embedding is packed into a copy."""
-        shared = [name for name in self.tied[1:] if name in self.tensors or not packed]
-        return sum(prod(shape) for name, shape in self.shapes.items() if name not in shared)
+    def nbytes(self, itemsize: int, packed: bool, quantize: str | None) -> int:
+        """What the loaded model holds. An output layer that is tied to the embedding is packed into a copy."""
+        matrices = {weight for product in self.products.values() for weight, _ in product.layers if quantize}
+        shared = [name for name in self.tied[1:] if name in self.tensors or not (packed or quantize)]
+        return sum(
+            int8_bytes(*shape) if name in matrices else prod(shape) * itemsize
+            for name, shape in self.shapes.items()
+            if name not in shared
+        )

@@ -9,9 +9,9 @@ from faithsum_fast.models.base import ForwardBatch, ModelConfig, OwnModel, conte
 from faithsum_fast.models.layout import Layout
 from faithsum_fast.models.weights import Weights
 from faithsum_fast.ops.attention import NO_WINDOW, Softmax
-from faithsum_fast.ops.backend import CPU_KERNELS
 from faithsum_fast.ops.buffers import output_like
 from faithsum_fast.ops.layer_steps import HeadNorms, add_norm, gated_silu, rotate_and_store
+from faithsum_fast.ops.products import NATIVE_ROUTES
 from faithsum_fast.ops.recording import perform
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -113,7 +113,7 @@ class Llama(OwnModel):
         self._frequencies = torch.tensor(config.rotary_frequencies, dtype=torch.float32, device=self.device)
         self._rotary_scale = config.rotary_scale
         self._all_rotate = all(block.rotates for block in self._blocks)
-        self.tapeable = self._head.route in CPU_KERNELS
+        self.tapeable = self._head.route in NATIVE_ROUTES
         self.config = ModelConfig(
             layers=len(self._blocks),
             heads=config.num_attention_heads,

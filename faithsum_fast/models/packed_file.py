@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from faithsum_fast.models.weights import Part, Weights
+from faithsum_fast.ops.int8 import Int8Linear, PackedInt8
 from faithsum_fast.ops.linear import Linear, Packed
 
 MAGIC = b"FSUMPAK1"  # its digit is the format's version
@@ -88,7 +89,7 @@ def read_packed(path: Path) -> tuple[Weights, str]:
     parts: dict[str, Part] = {name: tensor_at(**place) for name, place in index["tensors"].items()}
     for name, fields in index["products"].items():
         fields |= {key: tensor_at(**value) for key, value in fields.items() if isinstance(value, dict)}
-        parts[name] = Linear.from_packed(Packed(**fields))
+        parts[name] = Int8Linear(PackedInt8(**fields)) if "scales" in fields else Linear.from_packed(Packed(**fields))
     return Weights(parts.items()), index["fingerprint"]
 
 

@@ -15,15 +15,15 @@ from faithsum_fast.ops.backend import DTYPE_CODES, backend_for
 from faithsum_fast.ops.linear import product_route
 
 
-def convert(model: Any, consume: bool = False) -> Model:
+def convert(model: Any, consume: bool = False, quantize: str | None = None) -> Model:
     """The given model is only read, and stays usable unless it may be consumed to save memory."""
     _refuse_unsupported(model)
     try:
-        if (own := from_module(model, consume)) is not None:
+        if (own := from_module(model, consume, quantize)) is not None:
             return own
         from faithsum_fast.models.adapter import Adapter  # imports transformers, which a run by name may not need
 
-        return Adapter(model)
+        return Adapter(model, quantize)
     except FaithsumError as error:
         raise FaithsumError(f"the architecture {type(model).__name__} is not supported: {error}") from error
 

@@ -39,9 +39,8 @@ from faithsum_fast.models.registry import ARCHITECTURES, architecture_of
 from faithsum_fast.models.sizes import weight_bytes
 from faithsum_fast.models.snapshot import Snapshot
 from faithsum_fast.models.weights import Weights, prepared_parts
-from faithsum_fast.ops.backend import CPU_KERNELS
 from faithsum_fast.ops.buffers import BufferPool
-from faithsum_fast.ops.linear import packing_sample, product_route
+from faithsum_fast.ops.products import NATIVE_ROUTES, check_quantize, packing_sample, route_of
 from faithsum_fast.text.tokenizer import StoredTokenizer
 
 CheckSize = Callable[[int, int], None]
@@ -55,10 +54,10 @@ class LoadedModel(NamedTuple):
     info: ModelInfo
 
     @classmethod
-    def consuming(cls, module: Any, tokenizer: Any) -> "LoadedModel":
+    def consuming(cls, module: Any, tokenizer: Any, quantize: str | None = None) -> "LoadedModel":
         """From a transformers model that nobody else uses, and which is useless afterwards."""
         info = ModelInfo.of(module, tokenizer)
-        return cls(convert(module, consume=True), tokenizer, info)
+        return cls(convert(module, consume=True, quantize=quantize), tokenizer, info)
 
 
 def load_model(
@@ -66,12 +65,14 @@ def load_model(
     dtype: str | torch.dtype | None = None,
     device: str | torch.device | None = None,
     revision: str | None = None,
+    quantize: str | None = None,
     check_size: CheckSize | None = None,
 ) -> LoadedModel:
     """`check_size` may refuse the model before any weight is fetched.
 
     It is given the bytes that the loaded model holds, and those that loading it holds on top.
     """
+    check_quantize(quantize)
     name, device = os.fspath(name), choose_device(device)
     dtype, snapshot = choose_dtype(dtype, device), Snapshot(name, revision)
     cache, key = DiskCache(snapshot), _description_key(snapshot)
@@ -80,15 +81,17 @@ def load_model(
         _refuse_lora(snapshot)
         resolved = load_config(name, snapshot.commit)
         if architecture_of(resolved) is None:
-            return _load_adapted(snapshot, resolved, dtype, device, check_size)
+            return _load_adapted(snapshot, resolved, dtype, device, quantize, check_size)
         description = _describe(snapshot, resolved)
         key = _description_key(snapshot) if snapshot.commit else key  # describing it has downloaded more files
 
     config = SimpleNamespace(**description["config"])
     architecture = ARCHITECTURES[config.model_type]
     if check_size is not None:
-        check_size(*weight_bytes(config, dtype, device.type == "cuda"))
-    weights, fingerprint = checkpoint_weights(snapshot, cache, config, architecture.layout(config), dtype, device)
+        check_size(*weight_bytes(config, dtype, device.type == "cuda", quantize))
+    weights, fingerprint = checkpoint_weights(
+        snapshot, cache, config, architecture.layout(config), dtype, device, quantize
+    )
     if cached is None:
         cache.write_description(key, description)
     stored = description["tokenizer"]
@@ -98,23 +101,30 @@ def load_model(
 
 
 def checkpoint_weights(
-    snapshot: Snapshot, cache: DiskCache, config: Any, layout: Layout, dtype: torch.dtype, device: torch.device
+    snapshot: Snapshot,
+    cache: DiskCache,
+    config: Any,
+    layout: Layout,
+    dtype: torch.dtype,
+    device: torch.device,
+    quantize: str | None,
 ) -> tuple[Weights, str]:
     """The prepared weights and their fingerprint, by way of the disk cache where our kernels pack them."""
     paths = fetch_weights(snapshot, getattr(config, "transformers_weights", None))
 
     def write(file: PackedWriter) -> None:
         source = CheckpointWeights(snapshot.name, paths, layout, dtype, device)
-        file.add(prepared_parts(layout, source, BufferPool()))
+        file.add(prepared_parts(layout, source, quantize, BufferPool()))
         file.finish(source.fingerprint)
 
     # A GPU uses weights as they are stored, and oneDNN's packed form cannot be saved.
-    if (route := product_route(device, dtype)) in CPU_KERNELS:
+    if (route := route_of(device, dtype, quantize)) in NATIVE_ROUTES:
         kind, key = f"{str(dtype).removeprefix('torch.')}.{route}", [snapshot.stamp(paths), asdict(layout)]
-        if found := cache.weights(kind, packing_sample(dtype), key, layout.values(packed=True) * dtype.itemsize, write):
+        size = layout.nbytes(dtype.itemsize, True, quantize)
+        if found := cache.weights(kind, packing_sample(dtype, quantize), key, size, write):
             return found
     source = CheckpointWeights(snapshot.name, paths, layout, dtype, device)
-    return Weights(prepared_parts(layout, source)), source.fingerprint
+    return Weights(prepared_parts(layout, source, quantize)), source.fingerprint
 
 
 def _description_key(snapshot: Snapshot) -> list[object]:
@@ -143,12 +153,17 @@ def _refuse_lora(snapshot: Snapshot) -> None:
 
 
 def _load_adapted(
-    snapshot: Snapshot, config: Any, dtype: torch.dtype, device: torch.device, check_size: CheckSize | None
+    snapshot: Snapshot,
+    config: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+    quantize: str | None,
+    check_size: CheckSize | None,
 ) -> LoadedModel:
     from faithsum_fast.models.adapter import refuse_weightless
 
     refuse_weightless(without_weights(config, dtype))
     if check_size is not None:
-        check_size(*weight_bytes(config, dtype, device.type == "cuda"))
-    loaded = LoadedModel.consuming(*load(snapshot.name, dtype, device, snapshot.commit))
+        check_size(*weight_bytes(config, dtype, device.type == "cuda", quantize))
+    loaded = LoadedModel.consuming(*load(snapshot.name, dtype, device, snapshot.commit), quantize)
     return loaded._replace(info=replace(loaded.info, revision=snapshot.revision))

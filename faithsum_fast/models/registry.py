@@ -22,7 +22,7 @@ def architecture_of(config: Any) -> type[OwnModel] | None:
     return found if found is not None and found.runs(config) else None
 
 
-def from_module(module: Any, consume: bool = False) -> OwnModel | None:
+def from_module(module: Any, consume: bool = False, quantize: str | None = None) -> OwnModel | None:
     """Our forward pass on a loaded transformers model's weights, or None if it needs the adapter."""
     architecture = architecture_of(module.config)
     if architecture is Prom and not hasattr(module, "copy_gate"):
@@ -32,4 +32,5 @@ def from_module(module: Any, consume: bool = False) -> OwnModel | None:
     ):
         return None
     config = SimpleNamespace(**architecture.plain_config(module.config, module))
-    return architecture(config, Weights(prepared_parts(architecture.layout(config), ModuleWeights(module, consume))))
+    source = ModuleWeights(module, consume)
+    return architecture(config, Weights(prepared_parts(architecture.layout(config), source, quantize)))

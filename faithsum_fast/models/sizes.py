@@ -9,12 +9,14 @@ from faithsum_fast.models.loading import DTYPES, without_weights
 from faithsum_fast.models.registry import architecture_of
 
 
-def weight_bytes(config: Any, dtype: torch.dtype, on_gpu: bool) -> tuple[int, int]:
+def weight_bytes(config: Any, dtype: torch.dtype, on_gpu: bool, quantize: str | None = None) -> tuple[int, int]:
     """What the loaded model holds, and what loading it holds on top of that."""
     if architecture := architecture_of(config):  # these are read a layer at a time
-        return architecture.layout(config).values(packed=not on_gpu) * dtype.itemsize, 0
+        return architecture.layout(config).nbytes(dtype.itemsize, not on_gpu, quantize), 0
     model = without_weights(config, dtype)
     count = sum(parameter.numel() for parameter in model.parameters())
+    if quantize:  # the adapter keeps transformers' modules, and checks itself on their exact products first
+        return count * (dtype.itemsize + 1), 0 if on_gpu else count * (dtype.itemsize - 1)
     if on_gpu:
         return count * dtype.itemsize, 0
     head = model.get_output_embeddings().weight

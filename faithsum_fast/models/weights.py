@@ -11,7 +11,9 @@ from torch import Tensor
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.models.layout import Layout
 from faithsum_fast.ops.buffers import BufferPool, discard
+from faithsum_fast.ops.int8 import Int8Linear
 from faithsum_fast.ops.linear import Linear
+from faithsum_fast.ops.products import product_of
 
 Part = Tensor | Linear
 
@@ -54,17 +56,20 @@ class ModuleWeights(WeightSource):
             discard(self._tensors[name])
 
 
-def prepared_parts(layout: Layout, source: WeightSource, pool: BufferPool | None = None) -> Iterator[tuple[str, Part]]:
+def prepared_parts(
+    layout: Layout, source: WeightSource, quantize: str | None, pool: BufferPool | None = None
+) -> Iterator[tuple[str, Part]]:
     """Reads and packs one part at a time, so that the whole model is never held twice."""
     for name in layout.tensors:
         yield name, source.read(name)
     for key, product in layout.products.items():
-        linear = Linear(
+        linear = product_of(
             *((source.read(w), source.read(b).flatten() if b in source else None) for w, b in product.layers),
+            quantize=quantize,
             float_out=product.float_out,
             pool=pool,
         )
-        for weight, _ in product.layers if linear.route != "torch" else ():
+        for weight, _ in product.layers if linear.route != "torch" and linear.device.type == "cpu" else ():
             source.packed(weight)
         yield key, linear
 
@@ -79,4 +84,5 @@ class Weights:
         first = next(iter(self.products.values()))
         self.dtype: torch.dtype = first.dtype
         self.device: torch.device = first.device
+        self.quantize = "int8" if isinstance(first, Int8Linear) else None
         self.nbytes = sum({id(part): part.nbytes for part in named.values()}.values())

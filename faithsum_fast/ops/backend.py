@@ -24,6 +24,7 @@ except ModuleNotFoundError as error:
 
 TWIN, TRITON = "twin", "triton"
 CPU_KERNELS: dict[str, Any] = {kernels.name: kernels for kernels in native.supported_kernels()}  # best first
+INT8_KERNELS: dict[str, Any] = {kernels.name: kernels for kernels in native.supported_int8_kernels()}
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 _BEST_CPU = next(iter(CPU_KERNELS))
@@ -62,7 +63,8 @@ def run_native(backend: str, kernel: str, dtype: torch.dtype, **fields: Tensor |
 
     The struct is filled once. A tape keeps it, so a replay converts no arguments.
     """
-    perform(getattr(CPU_KERNELS[backend], kernel)(DTYPE_CODES[dtype], torch.get_num_threads(), **fields).run)
+    kernels = CPU_KERNELS.get(backend) or INT8_KERNELS[backend]
+    perform(getattr(kernels, kernel)(DTYPE_CODES[dtype], torch.get_num_threads(), **fields).run)
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:

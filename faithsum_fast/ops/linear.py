@@ -1,7 +1,6 @@
 """Matrix products on weights that are prepared once."""
 
 import math
-import zlib
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -75,9 +74,7 @@ class Linear:
         if len(layers) > 1:
             weight = torch.cat([each.detach() for each, _ in layers], out=empty(outputs, self.inputs))
         require("weight", weight, (outputs, self.inputs), self.dtype, self.device)
-        bias = None
-        if any(bias is not None for _, bias in layers):
-            bias = torch.cat([w.new_zeros(len(w)) if b is None else b.detach() for w, b in layers])
+        if (bias := joined_bias(layers)) is not None:
             require("bias", bias, (outputs,), self.dtype, self.device)
         if self.route == "oneDNN":
             packed = torch.ops.mkldnn._reorder_linear_weight(weight, None)
@@ -114,12 +111,10 @@ class Linear:
         return out
 
 
-def packing_sample(dtype: torch.dtype) -> int:
-    """A checksum of one fixed matrix when packed. If the kernels' layout changes, so does this."""
-    matrix = (torch.arange(96 * 334, device="cpu") % 251).to(dtype).view(96, 334)
-    packed = Linear((matrix, None)).packed
-    assert packed is not None
-    return zlib.crc32(packed.panels.view(torch.uint8).numpy().data)
+def joined_bias(layers: Sequence[tuple[Tensor, Tensor | None]]) -> Tensor | None:
+    if all(bias is None for _, bias in layers):
+        return None
+    return torch.cat([weight.new_zeros(len(weight)) if bias is None else bias.detach() for weight, bias in layers])
 
 
 def _panels_shape(route: str, outputs: int, inputs: int) -> tuple[int, int, int]:

@@ -26,6 +26,7 @@ class Plan:
     cap: int | None  # bytes
     checker: str
     revision: str | None = None
+    quantize: str | None = None  # of our side; the reference runs in `dtype`
 
     @property
     def on_gpu(self) -> bool:

@@ -46,9 +46,9 @@ def _load(plan: Plan) -> tuple[Any, Any]:
 
 def _ours(plan: Plan, method: str, length: int, meter: Meter) -> Sizes:
     if plan.random_weights:
-        loaded = LoadedModel.consuming(*_load(plan))
+        loaded = LoadedModel.consuming(*_load(plan), plan.quantize)
     else:
-        loaded = load_model(plan.model, plan.dtype, plan.device, plan.revision)
+        loaded = load_model(plan.model, plan.dtype, plan.device, plan.revision, plan.quantize)
     options: dict[str, Any] = {"method": method, "attribution": plan.attribution, "checker": plan.checker}
     options |= {"long": "error", "max_new_tokens": plan.new_tokens, "min_new_tokens": plan.new_tokens}
     options |= {"memory": Budget(plan.cap, whole_process=True), "speculate": not plan.random_weights}

@@ -46,6 +46,7 @@ class Comparison:
     timed_articles: int
     earlier: Earlier
     revision: str | None = None
+    quantize: str | None = None
 
     def __post_init__(self) -> None:
         """Checks the options and the rows before any model is loaded."""
@@ -75,9 +76,8 @@ class Comparison:
         from faithsum_fast.evaluation.comparison.chart import as_svg
 
         settings = {"model": self.model, "dtype": str(self._dtype).removeprefix("torch.")}
-        settings |= shared_settings(self.options, self.earlier.shared) | (
-            {"revision": self.revision} if self.revision else {}
-        )
+        settings |= shared_settings(self.options, self.earlier.shared)
+        settings |= {name: value for name in ("revision", "quantize") if (value := getattr(self, name))}
         inputs = [input_of(row) for row in self.rows]
         with Folder.claimed(path, settings | {"model": located(self.model)}, inputs) as folder:
             timing, seconds = self._summarize(folder)
@@ -116,6 +116,7 @@ class Comparison:
             self._columns,
             self.limits,
             self.revision,
+            self.quantize,
         )
         writer.write(self.variants)
         for index in self._kept:

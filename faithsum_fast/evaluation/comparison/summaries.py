@@ -36,10 +36,11 @@ class Writer:
     columns: Columns
     limits: Mapping[str, Any]  # `batch_size` and `memory` as given, which a stored time depends on
     revision: str | None = None
+    quantize: str | None = None
 
     @cached_property
     def _summarizer(self) -> Summarizer:
-        return Summarizer.from_pretrained(self.model, self.dtype, self.device, self.revision)
+        return Summarizer.from_pretrained(self.model, self.dtype, self.device, self.revision, self.quantize)
 
     def write(self, variants: Sequence[Variant]) -> None:
         lacking = {
