@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+MARKS := not slow
 # Most of what is installed is never imported, so Python compiles the rest on first use, and keeps it.
 PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
@@ -12,7 +13,7 @@ TOGETHER := --no-print-directory --jobs 4
 REQUIREMENTS := $(BIN)/python -c 'import sys, tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 	print(*sum((project["optional-dependencies"][extra] for extra in sys.argv[1:]), project["dependencies"]), sep="\n")'
 
-.PHONY: install demo test pytest lint bench browser test-model
+.PHONY: install demo test test-all pytest lint bench browser test-model
 
 install:
 	@$(MAKE) $(TOGETHER) .venv/built .venv/packages
@@ -24,10 +25,14 @@ demo: install
 test:
 	@$(MAKE) $(TOGETHER) lint test-model pytest
 
-# Threads that wait must sleep, or two test processes would spin on each other's cores.
+test-all:
+	@$(MAKE) --no-print-directory test MARKS=
+
+# Each process has one thread, except in the kernels' tests. Threads that wait must sleep, or they would spin on the other's core.
 # Reordered by their number of tests, the slowest files would come last.
 pytest: .venv/built .venv/test-packages browser
-	MAKEFLAGS= OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -p no:benchmark
+	MAKEFLAGS= OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -m "$(MARKS)" \
+		--numprocesses 2 --dist loadfile --no-loadscope-reorder -p no:benchmark
 
 lint: .venv/test-packages
 	$(BIN)/ruff check .

@@ -62,7 +62,7 @@ def main() -> int:
         "--skip",
         nargs="*",
         default=[],
-        choices=["info", "tests", *TIMINGS, "estimate", "long"],
+        choices=["build", "info", "tests", *TIMINGS, "estimate", "long"],
         help="stages to leave out",
     )
     args = parser.parse_args()

@@ -75,8 +75,17 @@ def uncalibrated(private_calibrations, monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
 
 
+@pytest.fixture
+def two_threads():
+    """`make test` gives each of its processes one thread, which would hide a race in a kernel."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(max(2, before))
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(params=[*CPU_KERNELS, TRITON])
-def device(request):
+def device(request, two_threads):
     """Runs the test on each set of kernels. Triton's run on the GPU if there is one, else in the interpreter."""
     if request.param == TRITON:
         pytest.importorskip("triton")

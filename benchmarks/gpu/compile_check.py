@@ -1,14 +1,14 @@
 """Compiles every Triton kernel for sm_80 and sm_90 at Llama-3.1-8B's shapes, with no GPU, and fails on a spill.
 
-Run as `python -m benchmarks.gpu.compile_check`, without TRITON_INTERPRET. The operators are really called and their
-launches caught, so what is compiled is what they would launch.
+Run as `python -m benchmarks.gpu.compile_check [DTYPE...]`, without TRITON_INTERPRET. The operators are really called
+and their launches caught, so what is compiled is what they would launch.
 """
 
 import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any
@@ -35,7 +35,7 @@ POINTERS = {
 }
 
 
-def launches() -> Iterator[tuple[str, Any, dict[str, int]]]:
+def launches(dtypes: Sequence[str]) -> Iterator[tuple[str, Any, dict[str, int]]]:
     """Each distinct launch: a label, its source as Triton would specialise it, and its options."""
     caught: list[Any] = []
     seen = set()
@@ -49,7 +49,7 @@ def launches() -> Iterator[tuple[str, Any, dict[str, int]]]:
         patch("faithsum_fast.ops.layer_steps.backend_for", return_value=TRITON),
         patch("faithsum_fast.ops.vocabulary.backend_for", return_value=TRITON),
     ):
-        for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        for dtype in (getattr(torch, name) for name in dtypes):
             for case in kernel_cases(LLAMA_8B, dtype, torch.device("cpu"), documents=1, keys=128):
                 case.kernel()
                 while caught:
@@ -97,7 +97,7 @@ def _launched_kernels() -> set[str]:
 
 def main() -> int:
     problems, missing = 0, _launched_kernels()
-    for label, source, options in launches():
+    for label, source, options in launches(sys.argv[1:] or ("bfloat16", "float16", "float32")):
         missing.discard(source.name)
         for architecture, shared_bytes in SHARED_BYTES.items():
             built = triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)

@@ -18,11 +18,17 @@ def run(*arguments):
     return done.stdout
 
 
-def test_every_triton_kernel_compiles_with_no_spills():
-    report = run("-m", "benchmarks.gpu.compile_check")
+@pytest.mark.parametrize("dtypes", ["bfloat16", pytest.param("float16 float32", marks=pytest.mark.slow)])
+def test_every_triton_kernel_compiles_with_no_spills(dtypes):
+    report = run("-m", "benchmarks.gpu.compile_check", *dtypes.split())
     assert "ok sm_80 _attend" in report and "ok sm_90 _attend" in report
 
 
 def test_gpu_check_rehearsal():
+    assert "times the tuned reference" in run("benchmarks/gpu_check.py", "--rehearse", "--skip", "build")
+
+
+@pytest.mark.slow
+def test_gpu_check_builds_with_no_network():
     report = run("benchmarks/gpu_check.py", "--rehearse")
     assert "build: passed" in report and "times the tuned reference" in report

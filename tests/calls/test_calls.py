@@ -69,7 +69,7 @@ def test_changed_weights_empty_the_cache(tokenizer):
     assert after.scores == fresh.scores != before.scores
 
 
-def test_threads_join_one_batch(summarizer, llama, expected):
+def test_threads_join_one_batch(summarizer, llama, expected, two_threads):
     hold_until(engine_for(llama), 4)
     with recorded_steps() as steps, ThreadPoolExecutor(4) as pool:
         assert tokens_of(pool.map(lambda text: summarizer.summarize(text, **SHORT), DOCUMENTS)) == expected
@@ -232,8 +232,9 @@ def in_child(summarizer, results):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_copies_and_forks_work_after_use(model_folder, summarizer, expected):
-    for original in (summarizer, Summarizer.from_pretrained(model_folder, "float32", "cpu")):
+def test_copies_and_forks_work_after_use(model_folder, tokenizer, expected, two_threads):
+    own = Summarizer(tiny_model("llama"), tokenizer)  # other tests leave hooks on `llama` that cannot be pickled
+    for original in (own, Summarizer.from_pretrained(model_folder, "float32", "cpu")):
         unfinished = original.summarize(DOCUMENTS * 2, batch_size=2, **SHORT)
         first = next(unfinished)
         for copied in (copy.deepcopy(original), pickle.loads(pickle.dumps(original))):

@@ -116,6 +116,7 @@ def test_ray_gives_the_same_rows_though_a_worker_is_killed(arguments, tmp_path):
     assert_same(output, tmp_path / "whole.jsonl")
 
 
+@pytest.mark.slow
 def test_prom_prepare_on_ray(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "in.txt").write_text("\n\n".join(" ".join(ARTICLES[n % 6].split())[n:] for n in range(300)), "utf-8")

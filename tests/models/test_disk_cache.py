@@ -81,7 +81,7 @@ def test_a_changed_template_or_transformers_needs_no_packing(folder, cache, pack
 
 def test_another_layout_of_the_kernels_is_stale(folder, cache, packings, monkeypatch):
     load_model(folder, "float32", "cpu")
-    monkeypatch.setattr(pretrained, "packing_sample", lambda _: 0)
+    monkeypatch.setattr(pretrained, "packing_sample", lambda *_: 0)
     load_model(folder, "float32", "cpu")
     assert (packings.call_count, len(files(cache))) == (2, 1)
 

@@ -8,7 +8,7 @@ from tests.support import assert_close
 
 
 @pytest.fixture(params=[*INT8_KERNELS, TRITON])
-def device(request, monkeypatch):
+def device(request, monkeypatch, two_threads):
     if request.param == TRITON:
         pytest.importorskip("triton")
     torch.manual_seed(0)

@@ -9,7 +9,7 @@ ROWS = [*range(1, 15), 25, 264, 265, 601]
 
 
 @pytest.fixture(params=CPU_KERNELS)
-def kernels(request, monkeypatch):
+def kernels(request, monkeypatch, two_threads):
     monkeypatch.setattr(linear.native, "has_amx", False)
     torch.manual_seed(0)
     with use_backend(request.param):

@@ -174,6 +174,7 @@ def test_other_ways_to_train(work, bart, options, kind):
     assert not torch.equal(trained.lm_head.weight, bart.lm_head.weight)
 
 
+@pytest.mark.slow
 def test_two_processes(work):
     torchrun = [
         sys.executable,
