@@ -6,6 +6,10 @@
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
+#ifdef FAITHSUM_WITH_AMX
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 #include "kernels.h"
 
@@ -15,10 +19,12 @@ namespace portable { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }
 namespace avx512 { extern const Kernels kernels; }
 namespace avx512_bf16 { extern const Kernels kernels; }
+namespace amx { extern const Kernels kernels; }
 namespace int8_portable { extern const Int8Kernels int8_kernels; }
 namespace int8_avx2 { extern const Int8Kernels int8_kernels; }
 namespace int8_avx2_vnni { extern const Int8Kernels int8_kernels; }
 namespace int8_avx512_vnni { extern const Int8Kernels int8_kernels; }
+namespace int8_amx { extern const Int8Kernels int8_kernels; }
 namespace int8_arm_dot { extern const Int8Kernels int8_kernels; }
 
 #ifdef __x86_64__
@@ -29,8 +35,22 @@ static bool has_avx512() {
 }
 #endif
 
+#ifdef FAITHSUM_WITH_AMX
+// Linux lets a process use the tiles only once it has asked, since they enlarge every signal's frame.
+static bool may_use_amx() {
+  constexpr unsigned kBf16TilesAndInt8 = 1 << 22 | 1 << 24 | 1 << 25;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  unsigned eax, ebx, ecx, edx;
+  return has_avx512() && __builtin_cpu_supports("avx512bf16") && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
+         (edx & kBf16TilesAndInt8) == kBf16TilesAndInt8 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
+
 static std::vector<const Kernels*> detect() {
   std::vector<const Kernels*> found;
+#ifdef FAITHSUM_WITH_AMX
+  if (may_use_amx()) found.push_back(&amx::kernels);
+#endif
 #ifdef __x86_64__
 #ifdef FAITHSUM_EMULATE_BF16
   const bool has_bf16 = has_avx512();
@@ -53,6 +73,9 @@ const Kernels* const* supported_kernels() {
 
 static std::vector<const Int8Kernels*> detect_int8() {
   std::vector<const Int8Kernels*> found;
+#ifdef FAITHSUM_WITH_AMX
+  if (may_use_amx()) found.push_back(&int8_amx::int8_kernels);
+#endif
 #ifdef __x86_64__
   if (has_avx512() && __builtin_cpu_supports("avx512vnni")) found.push_back(&int8_avx512_vnni::int8_kernels);
 #ifdef FAITHSUM_WITH_AVX2_VNNI

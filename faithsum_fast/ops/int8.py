@@ -38,8 +38,12 @@ def int8_route(device: torch.device) -> str:
     """Names what multiplies: `twin`, `triton`, or the best int8 kernels that the chosen instruction set allows."""
     if (backend := backend_for(device)) not in CPU_KERNELS:
         return backend
-    allowed = {"portable": ("int8_arm_dot", "int8_portable"), "avx2": ("int8_avx2_vnni", "int8_avx2")}
-    return next(name for name in INT8_KERNELS if name in allowed.get(backend, INT8_KERNELS))
+    allowed = {
+        "portable": ("int8_arm_dot", "int8_portable"),
+        "avx2": ("int8_avx2_vnni", "int8_avx2"),
+        "amx": ("int8_amx",),
+    }.get(backend, ("int8_avx512_vnni", "int8_avx2"))
+    return next(name for name in INT8_KERNELS if name in allowed)
 
 
 def padded_inputs(inputs: int) -> int:

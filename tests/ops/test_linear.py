@@ -54,7 +54,7 @@ def test_a_row_does_not_depend_on_its_batch_or_the_threads(kernels, dtype, threa
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_conversions_are_torchs_for_every_value(kernels, dtype):
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)[:, None]
-    if kernels == "avx512_bf16" and dtype == torch.bfloat16:  # its instruction takes subnormal numbers for zero
+    if kernels in ("avx512_bf16", "amx") and dtype == torch.bfloat16:  # these take subnormal numbers for zero
         every = every[~(every.abs() < 4 * torch.finfo(dtype).tiny)][:, None]
     for factor in (1.0, 1.5, 0.3):
         x = torch.tensor([[factor]], dtype=dtype)
