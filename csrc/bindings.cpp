@@ -81,12 +81,19 @@ void define_kernels(nb::class_<Kernels>& kernels) {
 }
 
 void define_int8_kernels(nb::module_& module) {
-  using Args = Int8LinearArgs;
   nb::class_<Int8Kernels> kernels(module, "Int8Kernels");
   kernels.def_ro("name", &Int8Kernels::name).def_ro("panel_width", &Int8Kernels::panel_width);
   kernels.def_ro("per_word", &Int8Kernels::per_word).def_ro("weight_offset", &Int8Kernels::weight_offset);
-  define(kernels, "linear", &Int8Kernels::linear, FIELD(x), FIELD(packed), FIELD(scales), FIELD(bias), FIELD(out),
-      FIELD(rows), FIELD(outputs), FIELD(inputs), FIELD(float_out));
+  {
+    using Args = Int8LinearArgs;
+    define(kernels, "linear", &Int8Kernels::linear, FIELD(x), FIELD(gate), FIELD(residual), FIELD(norm), FIELD(packed),
+        FIELD(multipliers), FIELD(scales), FIELD(bias), FIELD(out), FIELD(rows), FIELD(outputs), FIELD(inputs),
+        FIELD(stride), FIELD(eps), FIELD(float_out));
+  }
+  {
+    using Args = MultiplierArgs;
+    define(kernels, "choose_multipliers", &Int8Kernels::choose_multipliers, FIELD(weights), FIELD(multipliers), FIELD(groups));
+  }
 }
 
 template <class Set> nb::list listed(const Set* const* sets) {
@@ -121,7 +128,6 @@ NB_MODULE(_C, module) {
   module.def("supported_kernels", [] { return listed(supported_kernels()); });
   module.def("supported_int8_kernels", [] { return listed(supported_int8_kernels()); });
   faithsum::engine::define_bindings(module);
-  module.attr("has_amx") = has_amx();
   module.def("fragment_lengths", faithsum::fragment_lengths);
   module.def("fragment_lengths_in_rest", faithsum::fragment_lengths_in_rest);
   define_copy(module, "copy_on_cpu", faithsum::copy::run_on_cpu);

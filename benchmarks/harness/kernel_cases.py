@@ -9,6 +9,7 @@ import torch
 
 from faithsum_fast.ops import attention, copy, int8, layer_steps, vocabulary
 from faithsum_fast.ops.attention_plan import AttentionPlan, Pooling, Reader, Span
+from faithsum_fast.ops.quantised import QuantisedLinear
 
 
 class Case(NamedTuple):
@@ -109,7 +110,8 @@ def kernel_cases(
         yield case(name, *rotary, *projected, angles.cos(), angles.sin(), slots, *caches, norms)
 
     matrix = random(hidden, hidden)
-    product, (weight, scales) = int8.Int8Linear.of((matrix, None), float_out=True), int8.quantised([matrix])
+    product = QuantisedLinear.of((matrix, None), quantize="int8", float_out=True)
+    weight, scales = product.int8_rows(torch.arange(hidden, device=device)), product.packed.scales
     for count in (2, 64, max(keys, 257)):
         x = random(count, hidden)
         twin = partial(int8.int8_linear_twin, x, weight, scales, None)

@@ -19,7 +19,11 @@ namespace faithsum::cpu::FAITHSUM_ISA {
 extern constexpr Kernels kernels = {
     FAITHSUM_NAME(FAITHSUM_ISA),
     kPanel,
+#ifdef __AMX_BF16__
+    amx::kRows,
+#else
     kTileRows,
+#endif
     FAITHSUM_BY_DTYPE(pack),
     FAITHSUM_BY_DTYPE(linear),
     FAITHSUM_BY_DTYPE(add_norm),

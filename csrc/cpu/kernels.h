@@ -29,14 +29,26 @@ struct LinearArgs {
   bool float_out;
 };
 
+// What is multiplied is x; or with `gate`, silu(gate) times x; or with `residual`, its RMS norm after x is added to it.
 struct Int8LinearArgs {
-  const void* x;        // [rows, inputs]
-  const void* packed;   // bytes [ceil(outputs / panel_width), inputs rounded up to 64 / per_word, panel_width, per_word]
-  const float* scales;  // [outputs]
-  const float* bias;    // [outputs] or null
-  void* out;            // [rows, outputs]
-  int64_t rows, outputs, inputs;
+  const void* x;              // [rows, inputs], rows strided; with `residual` it may be null
+  const void* gate;           // [rows, inputs] at the same stride, or null
+  float* residual;            // [rows, inputs], updated in place, or null
+  const void* norm;           // [inputs], the norm's weight
+  const void* packed;         // bytes [panels, inputs rounded up to 64 / per_word, panel_width, per_word]; half as deep in int4
+  const int8_t* multipliers;  // in int4 [panels, groups of 32 inputs, panel_width], else null
+  const float* scales;        // [outputs]
+  const float* bias;          // [outputs] or null
+  void* out;                  // [rows, outputs]
+  int64_t rows, outputs, inputs, stride;
+  float eps;
   bool float_out;
+};
+
+struct MultiplierArgs {
+  const float* weights;  // [groups, 32], divided by their row's scale
+  int8_t* multipliers;   // [groups]
+  int64_t groups;
 };
 constexpr float kLeastMagnitude = 1e-30f;  // stands for the largest value of a row of zeros
 
@@ -159,18 +171,16 @@ struct Kernels {
 // The sets that this processor can run, best first, ending in null.
 const Kernels* const* supported_kernels();
 
-// The int8 product of one instruction set.
+// The int8 and int4 products of one instruction set.
 struct Int8Kernels {
   const char* name;
   int panel_width, per_word;
   int weight_offset;  // is added to each packed weight
   void (*linear)(Launch, const Int8LinearArgs&);
+  void (*choose_multipliers)(Launch, const MultiplierArgs&);
 };
 
 const Int8Kernels* const* supported_int8_kernels();
-
-// Whether the processor has AMX's bf16 tiles, which oneDNN uses and these kernels do not.
-bool has_amx();
 
 // Aligned memory owned by the calling thread, valid until it next calls this. Kernels call it before
 // they start their threads, so that a failed allocation is an exception and not an abort.

@@ -3,6 +3,9 @@
 #pragma once
 
 #include "tiles.h"
+#ifdef __AMX_BF16__
+#include "amx_tiles.h"
+#endif
 
 namespace faithsum::cpu::FAITHSUM_ISA {
 
@@ -27,18 +30,26 @@ template <class T> void pack(const PackArgs& a, int threads) {
   }
 }
 
-template <class T> void linear(const LinearArgs& a, int threads) {
-  constexpr int kPer = DotWords<T>::kPerWord;
-  const int64_t words = input_words<T>(a.inputs), x_size = round_up(words, kDepth) * a.rows;
-  float* const x = workspace(x_size + threads * kLinearScratch);
+template <class T> void linear(const LinearArgs& given, int threads) {
+#ifdef __AMX_BF16__
+  using Loops = std::conditional_t<std::is_same_v<T, BF16>, AmxLoops, VectorLoops>;
+#else
+  using Loops = VectorLoops;
+#endif
+  constexpr int kPer = DotWords<T>::kPerWord, kInputs = Loops::kBlock * kPer;
+  constexpr DType kDType = std::is_same_v<T, BF16> ? DType::bfloat16 : std::is_same_v<T, FP16> ? DType::float16 : DType::float32;
+  const FloatProduct a = {given, given.float_out ? DType::float32 : kDType};
+  const Loops loops = {a.rows, input_words<T>(a.inputs)};
+  float* const x = workspace(loops.size() + threads * Loops::kScratch);
 #pragma omp parallel num_threads(threads)
   {
-#pragma omp for collapse(2)
-    for (int64_t block = 0; block < words; block += kDepth)
-      for (int64_t row = 0; row < a.rows; ++row)
-        DotWords<T>::fill(x + block * a.rows + row * kDepth, static_cast<const T*>(a.x) + row * a.inputs + block * kPer,
-                          lesser<int64_t>(kDepth * kPer, a.inputs - block * kPer));
-    multiply<T>(a, x, x + x_size + omp_get_thread_num() * kLinearScratch);
+#pragma omp for
+    for (int64_t row = 0; row < a.rows; ++row)
+      for (int64_t first = 0; first < a.inputs; first += kInputs)
+        DotWords<T>::fill(x + loops.start(row) + first / kInputs * loops.block_stride(),
+                          static_cast<const T*>(a.x) + row * a.inputs + first, lesser<int64_t>(kInputs, a.inputs - first));
+    const PlainPanels<T> weights = {static_cast<const char*>(a.packed), loops.words};
+    Loops::run(weights, a, x, x + loops.size() + omp_get_thread_num() * Loops::kScratch);
   }
 }
 

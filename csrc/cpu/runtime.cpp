@@ -101,15 +101,6 @@ const Int8Kernels* const* supported_int8_kernels() {
   return found.data();
 }
 
-bool has_amx() {
-#ifdef __x86_64__
-  unsigned eax, ebx, ecx, edx;
-  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && edx >> 22 & 1;
-#else
-  return false;
-#endif
-}
-
 float* workspace(size_t floats) {
   struct alignas(64) Line {
     float values[16];

@@ -54,7 +54,9 @@ def _decorated(command: Callable[..., Any], options: Sequence[Callable[..., Any]
 
 revision_option = click.option("--revision", help="The hub model's branch, tag or commit.  [default: main]")
 quantize_option = click.option(
-    "--quantize", type=click.Choice(["int8"]), help="Multiply in 8 bits: faster, and not exact."
+    "--quantize",
+    type=click.Choice(["int8", "int4"]),
+    help="Keep weights in 8 or 4 bits: smaller, faster, and not exact.",
 )
 
 

@@ -27,6 +27,7 @@ from faithsum_fast.methods.settings import BART_OPTIONS, PROMPT_OPTIONS, Setting
 from faithsum_fast.methods.verified import VerifiedRecipes
 from faithsum_fast.models.base import Model
 from faithsum_fast.models.info import ModelInfo
+from faithsum_fast.ops.products import at_least_eight_bits
 from faithsum_fast.options import Options
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.chat import ChatEncoder
@@ -107,7 +108,7 @@ class Preparer:
     def _checker(self, model: Model, settings: Settings) -> Checker | None:
         if not settings.checks:
             return None
-        key = os.fspath(settings.checker), model.dtype, model.device, model.quantize
+        key = os.fspath(settings.checker), model.dtype, model.device, at_least_eight_bits(model.quantize)
         if key not in self._checkers:
             self._checkers[key] = Checker.load(*key)
         return self._checkers[key]

@@ -19,7 +19,7 @@ from faithsum_fast.ops.attention import NO_WINDOW, Softmax
 from faithsum_fast.ops.attention_plan import AttentionPlan, Reader, Span
 from faithsum_fast.ops.layer_steps import Slots
 from faithsum_fast.ops.linear import Linear
-from faithsum_fast.ops.products import product_of
+from faithsum_fast.ops.products import at_least_eight_bits, product_of
 
 IMPLEMENTATION = "faithsum_fast"
 PROBE_TOKENS = 8
@@ -101,7 +101,8 @@ def _pack(model: Any, quantize: str | None) -> None:
     for module in model.modules():
         if type(module) in (nn.Linear, Conv1D):
             weight, bias = module.weight.detach(), None if module.bias is None else module.bias.detach()
-            linear = product_of((weight.T if isinstance(module, Conv1D) else weight, bias), quantize=quantize)
+            kind = at_least_eight_bits(quantize) if module is model.get_output_embeddings() else quantize
+            linear = product_of((weight.T if isinstance(module, Conv1D) else weight, bias), quantize=kind)
             module.forward = partial(multiply, linear)
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
-from faithsum_fast.ops.int8 import int8_bytes
+from faithsum_fast.ops.products import at_least_eight_bits
+from faithsum_fast.ops.quantised import quantised_bytes
 
 
 class Product(NamedTuple):
@@ -13,6 +14,11 @@ class Product(NamedTuple):
 
     layers: tuple[tuple[str, str], ...]  # the name of each one's weight, and of its bias if it should have one
     float_out: bool = False
+    sensitive: bool = False  # its error weighs so much that int4 keeps it in eight bits
+
+    def quantize(self, asked: str | None) -> str | None:
+        """An output layer, which is one that gives floats, is always sensitive."""
+        return at_least_eight_bits(asked) if self.sensitive or self.float_out else asked
 
 
 @dataclass
@@ -20,7 +26,8 @@ class Layout:
     """Owns the names and shapes of a model's weights, worked out from its config alone. Names are transformers'."""
 
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of every tensor that is read
-    tensors: list[str] = field(default_factory=list)  # those that are used as they are: embeddings and norms
+    tensors: list[str] = field(default_factory=list)  # those that are not multiplied: embeddings and norms
+    tables: list[str] = field(default_factory=list)  # of those, the embeddings of tokens, which may be kept in int8
     products: dict[str, Product] = field(default_factory=dict)
     tied: tuple[str, ...] = ()  # names of one tensor, of which a checkpoint needs only one
     buffers: tuple[str, ...] = ()  # these are not trained, and are zeros where a checkpoint lacks them
@@ -29,22 +36,35 @@ class Layout:
         self.shapes[name] = shape
         self.tensors.append(name)
 
+    def add_table(self, name: str, tokens: int, width: int) -> None:
+        self.add_tensor(name, tokens, width)
+        self.tables.append(name)
+
     def add_product(
-        self, key: str, inputs: int, outputs: Mapping[str, int], bias: bool, float_out: bool = False
+        self,
+        key: str,
+        inputs: int,
+        outputs: Mapping[str, int],
+        bias: bool,
+        float_out: bool = False,
+        sensitive: bool = False,
     ) -> None:
         """`outputs` gives each layer's width by its name. The model finds the product under `key`."""
         for name, width in outputs.items():
             self.shapes[f"{name}.weight"] = width, inputs
             if bias:
                 self.shapes[f"{name}.bias"] = (width,)
-        self.products[key] = Product(tuple((f"{name}.weight", f"{name}.bias") for name in outputs), float_out)
+        layers = tuple((f"{name}.weight", f"{name}.bias") for name in outputs)
+        self.products[key] = Product(layers, float_out, sensitive)
 
     def nbytes(self, itemsize: int, packed: bool, quantize: str | None) -> int:
-        """What the loaded model holds. An output layer that is tied to the embedding is packed into a copy."""
-        matrices = {weight for product in self.products.values() for weight, _ in product.layers if quantize}
-        shared = [name for name in self.tied[1:] if name in self.tensors or not (packed or quantize)]
+        """What the loaded model holds. Tied names count once, but an exact output layer is packed into a copy."""
+        kinds = {name: each.quantize(quantize) for each in self.products.values() for name, _ in each.layers}
+        copied = set(kinds) if packed and not quantize else set()
+        kinds |= dict.fromkeys(self.tables, at_least_eight_bits(quantize))
+        shared = [name for name in self.tied[1:] if name not in copied]
         return sum(
-            int8_bytes(*shape) if name in matrices else prod(shape) * itemsize
+            quantised_bytes(shape[0], shape[1], kind) if (kind := kinds.get(name)) else prod(shape) * itemsize
             for name, shape in self.shapes.items()
             if name not in shared
         )

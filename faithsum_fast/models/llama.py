@@ -7,11 +7,11 @@ from torch import Tensor
 
 from faithsum_fast.models.base import ForwardBatch, ModelConfig, OwnModel, context_of, has_long_rope
 from faithsum_fast.models.layout import Layout
-from faithsum_fast.models.weights import Weights
+from faithsum_fast.models.weights import Weights, embedded
 from faithsum_fast.ops.attention import NO_WINDOW, Softmax
 from faithsum_fast.ops.buffers import output_like
-from faithsum_fast.ops.layer_steps import HeadNorms, add_norm, gated_silu, rotate_and_store
-from faithsum_fast.ops.products import NATIVE_ROUTES
+from faithsum_fast.ops.layer_steps import HeadNorms, add_norm, rotate_and_store
+from faithsum_fast.ops.products import NATIVE_ROUTES, gated_product, normed_product
 from faithsum_fast.ops.recording import perform
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -87,7 +87,7 @@ class Llama(OwnModel):
         out_bias = family in ("llama", "qwen3", "smollm3") and config.attention_bias
         in_bias, mlp_bias = out_bias or family == "qwen2", family in ("llama", "smollm3") and config.mlp_bias
         layout = Layout(tied=(EMBEDDING, "lm_head.weight") if config.tie_word_embeddings else ())
-        layout.add_tensor(EMBEDDING, config.vocab_size, hidden)
+        layout.add_table(EMBEDDING, config.vocab_size, hidden)
         layout.add_tensor("model.norm.weight", hidden)
         # The largest product comes first, so that it is held twice only while little else is in memory.
         layout.add_product("head", hidden, {"lm_head": config.vocab_size}, bias=False, float_out=True)
@@ -107,7 +107,7 @@ class Llama(OwnModel):
 
     def __init__(self, config: Any, weights: Weights) -> None:
         super().__init__(config, weights)
-        self._embedding, self._head = weights.tensors[EMBEDDING], weights.products["head"]
+        self._embedding, self._head = weights.table(EMBEDDING), weights.products["head"]
         self._blocks = [_Block(config, weights, layer) for layer in range(config.num_hidden_layers)]
         self._norm, self._eps = weights.tensors["model.norm.weight"], config.rms_norm_eps
         self._frequencies = torch.tensor(config.rotary_frequencies, dtype=torch.float32, device=self.device)
@@ -129,10 +129,9 @@ class Llama(OwnModel):
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         reads = batch.reads
-        embedded, update = output_like(self._embedding, (len(batch.tokens), self.config.hidden)), None
-        residual = output_like(embedded, embedded.shape, torch.float32)
+        residual, update = output_like(self._norm, (len(batch.tokens), self.config.hidden), torch.float32), None
         cos, sin = output_like(residual, (2, len(residual), len(self._frequencies)))
-        perform(self._embed, batch.tokens, batch.positions[:, None], embedded, residual, cos, sin)
+        perform(self._embed, batch.tokens, batch.positions[:, None], residual, cos, sin)
         rotations = {True: (cos, sin)}
         if not self._all_rotate:  # a layer with no rotary embedding turns its queries and keys by an angle of 0
             one, zero = output_like(cos, (2, *cos.shape))
@@ -140,29 +139,27 @@ class Llama(OwnModel):
             perform(one.fill_, 1)
             perform(zero.fill_, 0)
         for layer, block in enumerate(self._blocks):
-            x = add_norm(residual, update, block.attention_norm, self._eps)
+            query, key, value = normed_product(block.query_key_value, residual, update, block.attention_norm, self._eps)
             if layer in batch.early_layers:
-                batch.early[layer] = output_like(x, (reads, self.config.hidden))
+                batch.early[layer] = output_like(query, (reads, self.config.hidden))
                 perform(batch.early[layer].copy_, residual[:reads])
-            query, key, value = block.query_key_value.each(x)
             caches = batch.keys[layer], batch.values[layer]
             query = rotate_and_store(
                 query, key, value, *rotations[block.rotates], batch.slots, *caches, block.head_norms
             )
             if block is self._blocks[-1]:  # the other rows were needed only for their keys and values
                 if not reads:
-                    return x[:0]
+                    return query.new_empty(0, self.config.hidden)
                 query, residual = query[:reads], residual[:reads]
             update = block.attention_out(batch.attend(layer, query, block.softmax).flatten(1))
-            x = add_norm(residual, update, block.mlp_norm, self._eps)
-            update = block.down(gated_silu(*block.gate_up.each(x)))
+            update = gated_product(
+                block.down, *normed_product(block.gate_up, residual, update, block.mlp_norm, self._eps)
+            )
         return add_norm(residual, update, self._norm, self._eps)
 
-    def _embed(
-        self, tokens: Tensor, positions: Tensor, embedded: Tensor, residual: Tensor, cos: Tensor, sin: Tensor
-    ) -> None:
-        """From tokens [rows] and positions [rows, 1], fills `embedded`, its fp32 copy `residual`, `cos` and `sin`."""
-        residual.copy_(torch.index_select(self._embedding, 0, tokens, out=embedded))
+    def _embed(self, tokens: Tensor, positions: Tensor, residual: Tensor, cos: Tensor, sin: Tensor) -> None:
+        """From tokens [rows] and positions [rows, 1], fills `residual`, `cos` and `sin`."""
+        residual.copy_(embedded(self._embedding, tokens))
         angles = sin.copy_(positions).mul_(self._frequencies)
         torch.cos(angles, out=cos).mul_(self._rotary_scale)
         angles.sin_().mul_(self._rotary_scale)

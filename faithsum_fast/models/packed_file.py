@@ -13,13 +13,14 @@ from contextlib import suppress
 from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from faithsum_fast.models.weights import Part, Weights
-from faithsum_fast.ops.int8 import Int8Linear, PackedInt8
 from faithsum_fast.ops.linear import Linear, Packed
+from faithsum_fast.ops.quantised import PackedQuantised, QuantisedLinear
 
 MAGIC = b"FSUMPAK1"  # its digit is the format's version
 PAGE = 4096
@@ -40,8 +41,12 @@ class PackedWriter:
 
     def add(self, parts: Iterable[tuple[str, Part]]) -> None:
         written: dict[Tensor, dict[str, Any]] = {}  # a tensor hashes by identity, so tied ones are written once
+        names = WeakKeyDictionary[Linear, str]()  # weakly, so that the memory of one product can hold the next
         for name, part in parts:
-            if isinstance(part, Linear):
+            if isinstance(part, Linear) and part in names:
+                self._products[name] = names[part]
+            elif isinstance(part, Linear):
+                names[part] = name
                 assert part.packed is not None
                 fields = part.packed._asdict().items()
                 self._products[name] = {k: self._write(v) if isinstance(v, Tensor) else v for k, v in fields}
@@ -88,8 +93,12 @@ def read_packed(path: Path) -> tuple[Weights, str]:
 
     parts: dict[str, Part] = {name: tensor_at(**place) for name, place in index["tensors"].items()}
     for name, fields in index["products"].items():
+        if isinstance(fields, str):  # another name for that product
+            parts[name] = parts[fields]
+            continue
         fields |= {key: tensor_at(**value) for key, value in fields.items() if isinstance(value, dict)}
-        parts[name] = Int8Linear(PackedInt8(**fields)) if "scales" in fields else Linear.from_packed(Packed(**fields))
+        quantised = "scales" in fields
+        parts[name] = QuantisedLinear(PackedQuantised(**fields)) if quantised else Linear.from_packed(Packed(**fields))
     return Weights(parts.items()), index["fingerprint"]
 
 

@@ -117,8 +117,9 @@ def checkpoint_weights(
         file.add(prepared_parts(layout, source, quantize, BufferPool()))
         file.finish(source.fingerprint)
 
-    # A GPU uses weights as they are stored, and oneDNN's packed form cannot be saved.
+    # A GPU uses weights as they are stored.
     if (route := route_of(device, dtype, quantize)) in NATIVE_ROUTES:
+        route = route.replace("int8", quantize or "")
         kind, key = f"{str(dtype).removeprefix('torch.')}.{route}", [snapshot.stamp(paths), asdict(layout)]
         size = layout.nbytes(dtype.itemsize, True, quantize)
         if found := cache.weights(kind, packing_sample(dtype, quantize), key, size, write):

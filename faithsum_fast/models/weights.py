@@ -11,9 +11,9 @@ from torch import Tensor
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.models.layout import Layout
 from faithsum_fast.ops.buffers import BufferPool, discard
-from faithsum_fast.ops.int8 import Int8Linear
 from faithsum_fast.ops.linear import Linear
-from faithsum_fast.ops.products import product_of
+from faithsum_fast.ops.products import at_least_eight_bits, product_of
+from faithsum_fast.ops.quantised import QuantisedLinear
 
 Part = Tensor | Linear
 
@@ -59,19 +59,38 @@ class ModuleWeights(WeightSource):
 def prepared_parts(
     layout: Layout, source: WeightSource, quantize: str | None, pool: BufferPool | None = None
 ) -> Iterator[tuple[str, Part]]:
-    """Reads and packs one part at a time, so that the whole model is never held twice."""
+    """Reads and packs one part at a time, so that the whole model is never held twice.
+
+    A quantised embedding is kept as a product, and is the same object as an output layer that it is tied to.
+    """
+    tables = {name: source.read(name) for name in layout.tables if quantize}
     for name in layout.tensors:
-        yield name, source.read(name)
+        if name not in tables:
+            yield name, source.read(name)
+
+    def named(key: str, matrix: Tensor, linear: Linear) -> Iterator[tuple[str, Part]]:
+        for name in dict.fromkeys([key, *(name for name, table in tables.items() if table is matrix)]):
+            tables.pop(name, None)
+            yield name, linear
+
     for key, product in layout.products.items():
-        linear = product_of(
-            *((source.read(w), source.read(b).flatten() if b in source else None) for w, b in product.layers),
-            quantize=quantize,
-            float_out=product.float_out,
-            pool=pool,
-        )
+        layers = [(source.read(w), source.read(b).flatten() if b in source else None) for w, b in product.layers]
+        linear = product_of(*layers, quantize=product.quantize(quantize), float_out=product.float_out, pool=pool)
         for weight, _ in product.layers if linear.route != "torch" and linear.device.type == "cpu" else ():
             source.packed(weight)
-        yield key, linear
+        yield from named(key, layers[0][0], linear)
+        del layers
+    while tables:
+        name, table = next(iter(tables.items()))
+        yield from named(name, table, product_of((table, None), quantize=at_least_eight_bits(quantize)))
+
+
+def embedded(table: Part, tokens: Tensor) -> Tensor:
+    """The rows of an embedding table, [tokens, width], in the model's dtype or in fp32."""
+    if isinstance(table, QuantisedLinear):
+        return table.weight_rows(tokens)
+    assert isinstance(table, Tensor)
+    return table.index_select(0, tokens)
 
 
 class Weights:
@@ -84,5 +103,10 @@ class Weights:
         first = next(iter(self.products.values()))
         self.dtype: torch.dtype = first.dtype
         self.device: torch.device = first.device
-        self.quantize = "int8" if isinstance(first, Int8Linear) else None
+        kinds = {part.quantize for part in named.values() if isinstance(part, QuantisedLinear)}
+        self.quantize = "int4" if "int4" in kinds else next(iter(kinds), None)
         self.nbytes = sum({id(part): part.nbytes for part in named.values()}.values())
+
+    def table(self, name: str) -> Part:
+        """An embedding of tokens, which `embedded` reads."""
+        return self.tensors[name] if name in self.tensors else self.products[name]

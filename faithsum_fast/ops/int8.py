@@ -6,31 +6,17 @@ H turns each 64 inputs by the Hadamard matrix, and H·Hᵀ = 64·I, so it cancel
 many, which lets one scale s serve a whole token and one scale t a whole output row. The sums then stay in int32.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from faithsum_fast.errors import FaithsumError
-from faithsum_fast.ops.backend import (
-    CPU_KERNELS,
-    INT8_KERNELS,
-    TRITON,
-    backend_for,
-    float_dtype,
-    require,
-    run_native,
-    triton_kernels,
-)
-from faithsum_fast.ops.buffers import output_like
-from faithsum_fast.ops.linear import Linear, joined_bias
+from faithsum_fast.ops.backend import CPU_KERNELS, INT8_KERNELS, backend_for
 
 TURN = 64  # inputs
 LEAST_MAGNITUDE = 1e-30  # stands for the largest value of a row of zeros, as in the kernels
-MOST_INPUTS = 2**17  # so that no sum overflows int32
 CHUNK_VALUES = 2**20  # of a weight matrix that are in fp32 at once
 
 
@@ -48,11 +34,6 @@ def int8_route(device: torch.device) -> str:
 
 def padded_inputs(inputs: int) -> int:
     return inputs + -inputs % TURN
-
-
-def int8_bytes(outputs: int, inputs: int) -> int:
-    """Of a matrix and its scales."""
-    return outputs * (padded_inputs(inputs) + 4)
 
 
 def turn_twin(x: Tensor) -> Tensor:
@@ -78,81 +59,18 @@ def int8_linear_twin(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | N
 
 
 @cache
-def _hadamard(device: torch.device) -> Tensor:
+def hadamard(device: torch.device) -> Tensor:
     return turn_twin(torch.eye(TURN, device=device))
 
 
-def quantised(weights: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """Some [outputs, inputs], joined: [all outputs, padded inputs] in int8, and the scales t / 64."""
-    inputs, parts = weights[0].shape[1], []
-    for chunk in (chunk for weight in weights for chunk in weight.detach().split(max(1, CHUNK_VALUES // inputs))):
-        padded = F.pad(chunk.float(), (0, -inputs % TURN))
-        with torch.autocast(chunk.device.type, enabled=False):
-            parts.append(round_rows((padded.reshape(-1, TURN) @ _hadamard(chunk.device)).view(padded.shape)))
-    return torch.cat([values for values, _ in parts]), torch.cat([scales for _, scales in parts]) / TURN
+def turned(x: Tensor) -> Tensor:
+    """What `turn_twin` gives, by one product: faster, but added in another order."""
+    padded = F.pad(x.float(), (0, -x.shape[1] % TURN))
+    with torch.autocast(x.device.type, enabled=False):
+        return (padded.reshape(-1, TURN) @ hadamard(x.device)).view(padded.shape)
 
 
-class PackedInt8(NamedTuple):
-    """All that an int8 product consists of, so that it can be stored and restored."""
-
-    route: str
-    panels: Tensor  # int8: [panels, words, panel width, inputs in a word] on our CPU kernels, else [outputs, inputs]
-    scales: Tensor  # [outputs] in fp32
-    bias: Tensor | None
-    inputs: int
-    widths: list[int]
-    float_out: bool
-    dtype: str  # of x
-
-
-class Int8Linear(Linear):
-    """Owns the joined layers' weights in int8. It turns and rounds its input in the pass that lays it out."""
-
-    packed: PackedInt8  # type: ignore[assignment]
-
-    def __init__(self, packed: PackedInt8) -> None:
-        self.packed, self.route, self.inputs, self.widths = packed, packed.route, packed.inputs, packed.widths
-        self.dtype, self.device, outputs = getattr(torch, packed.dtype), packed.panels.device, sum(packed.widths)
-        self.nbytes = int8_bytes(outputs, self.inputs)
-        require("panels", packed.panels, _panels_shape(self.route, outputs, self.inputs), torch.int8, self.device)
-        for vector in (packed.scales, packed.bias):
-            if vector is not None:
-                require("scales and bias", vector, (outputs,), torch.float32, self.device)
-
-    @classmethod
-    def of(cls, *layers: tuple[Tensor, Tensor | None], float_out: bool = False) -> "Int8Linear":
-        """Takes what Linear does."""
-        first, widths = layers[0][0], [len(weight) for weight, _ in layers]
-        route, inputs, dtype = int8_route(first.device), first.shape[1], float_dtype("weight", first)
-        if inputs > MOST_INPUTS:
-            raise FaithsumError(f"int8 sums can hold {MOST_INPUTS:,} inputs, and a layer has {inputs:,}")
-        (panels, scales), bias = quantised([weight for weight, _ in layers]), joined_bias(layers)
-        if kernels := INT8_KERNELS.get(route):
-            count, words, width, per_word = _panels_shape(route, len(panels), inputs)
-            whole = F.pad(panels, (0, 0, 0, count * width - len(panels))).view(torch.uint8).add_(kernels.weight_offset)
-            panels = whole.view(torch.int8).view(count, width, words, per_word).transpose(1, 2).contiguous()
-        bias = None if bias is None else bias.float()
-        return cls(
-            PackedInt8(route, panels, scales, bias, inputs, widths, float_out, str(dtype).removeprefix("torch."))
-        )
-
-    def _multiply(self, x: Tensor) -> Sequence[Tensor]:  # type: ignore[override]
-        route, panels, scales, bias, inputs, widths, float_out, _ = self.packed
-        out = output_like(x, (len(x), len(scales)), torch.float32 if float_out else x.dtype)
-        if len(x) and route in INT8_KERNELS:
-            run_native(
-                route, "linear", x.dtype, x=x, packed=panels, scales=scales, bias=bias, out=out,
-                rows=len(x), outputs=len(scales), inputs=inputs, float_out=float_out,
-            )  # fmt: skip
-        elif len(x) and route == TRITON:
-            triton_kernels("int8").linear(x, panels, scales, bias, out)
-        elif len(x):
-            out.copy_(int8_linear_twin(x, panels, scales, bias))
-        return (out,) if len(widths) == 1 else out.split_with_sizes(widths, 1)
-
-
-def _panels_shape(route: str, outputs: int, inputs: int) -> tuple[int, ...]:
-    if (kernels := INT8_KERNELS.get(route)) is None:
-        return outputs, padded_inputs(inputs)
-    width, per_word = kernels.panel_width, kernels.per_word
-    return -(-outputs // width), padded_inputs(inputs) // per_word, width, per_word
+def turned_chunks(weights: Sequence[Tensor]) -> Iterator[Tensor]:
+    """The rows of some [outputs, inputs], turned, a few at a time."""
+    for weight in weights:
+        yield from map(turned, weight.detach().split(max(1, CHUNK_VALUES // weight.shape[1])))

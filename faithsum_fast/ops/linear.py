@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from faithsum_fast.ops.backend import CPU_KERNELS, backend_for, float_dtype, native, require, run_native
+from faithsum_fast.ops.backend import CPU_KERNELS, backend_for, float_dtype, require, run_native
 from faithsum_fast.ops.buffers import BufferPool, output_like
 
 
@@ -18,7 +18,7 @@ def product_route(device: torch.device, dtype: torch.dtype) -> str:
     backend = backend_for(device)
     if backend not in CPU_KERNELS:
         return "torch"
-    return "oneDNN" if native.has_amx and backend == "avx512_bf16" and dtype == torch.bfloat16 else backend
+    return backend
 
 
 def free_rows(device: torch.device) -> int:

@@ -1,6 +1,7 @@
 """Chooses between the exact matrix product and a quantised one."""
 
 import zlib
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -8,15 +9,18 @@ from torch import Tensor
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.ops.backend import CPU_KERNELS, INT8_KERNELS
 from faithsum_fast.ops.buffers import BufferPool
-from faithsum_fast.ops.int8 import Int8Linear, int8_route
+from faithsum_fast.ops.int8 import int8_route
+from faithsum_fast.ops.layer_steps import add_norm, gated_silu
 from faithsum_fast.ops.linear import Linear, product_route
+from faithsum_fast.ops.quantised import QuantisedLinear
 
+QUANTIZATIONS = ("int8", "int4")
 NATIVE_ROUTES = (*CPU_KERNELS, *INT8_KERNELS)  # their packed weights can be stored, and their calls put on a tape
 
 
 def check_quantize(quantize: object) -> None:
-    if quantize not in (None, "int8"):
-        raise FaithsumError(f"unknown quantize {quantize!r}: the one choice is int8")
+    if quantize not in (None, *QUANTIZATIONS):
+        raise FaithsumError(f"unknown quantize {quantize!r}: choose {' or '.join(QUANTIZATIONS)}")
 
 
 def route_of(device: torch.device, dtype: torch.dtype, quantize: str | None) -> str:
@@ -26,7 +30,28 @@ def route_of(device: torch.device, dtype: torch.dtype, quantize: str | None) -> 
 def product_of(
     *layers: tuple[Tensor, Tensor | None], quantize: str | None, float_out: bool = False, pool: BufferPool | None = None
 ) -> Linear:
-    return Int8Linear.of(*layers, float_out=float_out) if quantize else Linear(*layers, float_out=float_out, pool=pool)
+    if quantize:
+        return QuantisedLinear.of(*layers, quantize=quantize, float_out=float_out)
+    return Linear(*layers, float_out=float_out, pool=pool)
+
+
+def at_least_eight_bits(quantize: str | None) -> str | None:
+    """For weights that four bits would harm much more than they would save."""
+    return quantize and "int8"
+
+
+def normed_product(
+    product: Linear, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
+) -> Sequence[Tensor]:
+    """`product.each(add_norm(...))`, in one pass where the product can do so."""
+    if isinstance(product, QuantisedLinear):
+        return product.after_norm(residual, update, weight, eps)
+    return product.each(add_norm(residual, update, weight, eps))
+
+
+def gated_product(product: Linear, gate: Tensor, up: Tensor) -> Tensor:
+    """`product(gated_silu(gate, up))`, likewise."""
+    return product.after_gate(gate, up)[0] if isinstance(product, QuantisedLinear) else product(gated_silu(gate, up))
 
 
 def packing_sample(dtype: torch.dtype, quantize: str | None) -> int:

@@ -1,4 +1,4 @@
-"""`quantize="int8"`, by every way in."""
+"""`quantize=`, by every way in."""
 
 import copy
 import json
@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 from click.testing import CliRunner
+from transformers import LlamaConfig
 
 from faithsum_fast import ContextCiter, FaithsumError, Summarizer, generate, pipeline
 from faithsum_fast.calls.shared import engine_for
@@ -16,11 +17,14 @@ from faithsum_fast.methods.table import METHODS
 from faithsum_fast.models.pretrained import load_model
 from faithsum_fast.models.sizes import weight_bytes
 from faithsum_fast.ops.backend import TWIN, use_backend
-from faithsum_fast.ops.int8 import Int8Linear
+from faithsum_fast.ops.products import QUANTIZATIONS
+from faithsum_fast.ops.quantised import QuantisedLinear
+from faithsum_fast.profiling.stand_ins import LLAMA_8B
 from tests.checking.test_checking import PAIRS, classifier_parts
 from tests.support import DOCUMENTS, tiny_bart, tiny_model
 
 SHORT = {"max_new_tokens": 5}
+each_kind = pytest.mark.parametrize("quantize", QUANTIZATIONS)
 
 
 def first_logits(model, quantize):
@@ -29,12 +33,13 @@ def first_logits(model, quantize):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "gemma2", "bart"])
-def test_logits_are_near_the_exact_ones_and_equal_the_twins(family):
+@pytest.mark.parametrize(("quantize", "least", "most"), [("int8", 1e-4, 0.1), ("int4", 2e-3, 0.7)])
+def test_logits_are_near_the_exact_ones_and_equal_the_twins(family, quantize, least, most):
     model = tiny_bart() if family == "bart" else tiny_model(family)
-    exact, rounded = first_logits(model, None), first_logits(model, "int8")
-    assert 1e-4 < (rounded - exact).norm() / exact.norm() < 0.1
+    exact, rounded = first_logits(model, None), first_logits(model, quantize)
+    assert least < (rounded - exact).norm() / exact.norm() < most
     with use_backend(TWIN):
-        assert (first_logits(model, "int8") - rounded).norm() < 0.5 * (rounded - exact).norm()
+        assert (first_logits(model, quantize) - rounded).norm() < 0.5 * (rounded - exact).norm()
 
 
 def test_a_real_model_stays_close(smol):
@@ -47,12 +52,17 @@ def test_a_real_model_stays_close(smol):
     assert 0 < (exact.exp() * (exact - rounded)).sum() < 0.03
 
 
-def test_every_method_runs_alike_by_name_from_the_cache_and_on_a_loaded_model(model_folder, llama, tokenizer):
-    first, cached = (Summarizer.from_pretrained(model_folder, "float32", "cpu", quantize="int8") for _ in range(2))
-    others = [cached, pickle.loads(pickle.dumps(cached)), copy.deepcopy(Summarizer(llama, tokenizer, quantize="int8"))]
+@each_kind
+def test_every_method_runs_alike_by_name_cached_and_on_a_loaded_model(model_folder, llama, tokenizer, quantize):
+    first, cached = (Summarizer.from_pretrained(model_folder, "float32", "cpu", quantize=quantize) for _ in range(2))
+    others = [
+        cached,
+        pickle.loads(pickle.dumps(cached)),
+        copy.deepcopy(Summarizer(llama, tokenizer, quantize=quantize)),
+    ]
     for method in set(METHODS) - {"verified"}:
         expected = first.summarize(DOCUMENTS[0], method, **SHORT)
-        assert expected.settings["quantize"] == "int8"
+        assert expected.settings["quantize"] == quantize
         for other in others:
             found = other.summarize(DOCUMENTS[0], method, **SHORT)
             assert (found.token_ids, found.scores) == (expected.token_ids, expected.scores)
@@ -60,13 +70,23 @@ def test_every_method_runs_alike_by_name_from_the_cache_and_on_a_loaded_model(mo
     assert "quantize" not in exact.settings and exact.scores != first.summarize(DOCUMENTS[0], **SHORT).scores
 
 
-def test_the_size_from_the_config_is_the_loaded_models(model_folder, llama):
-    loaded = load_model(model_folder, "bfloat16", "cpu", quantize="int8").model
-    assert weight_bytes(llama.config, torch.bfloat16, False, "int8") == (
-        pytest.approx(loaded.weight_bytes, rel=0.01),
-        0,
-    )
-    assert loaded.tapeable and loaded.weight_bytes < load_model(model_folder, "bfloat16", "cpu").model.weight_bytes
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_size_from_the_config_is_the_loaded_models(tied, tokenizer, tmp_path):
+    module, sizes = tiny_model("mistral", tie_word_embeddings=tied), []
+    for part in (module, tokenizer):
+        part.save_pretrained(tmp_path)
+    for quantize in (None, *QUANTIZATIONS, *QUANTIZATIONS):  # the second time from the disk cache
+        loaded = load_model(tmp_path, "bfloat16", "cpu", quantize=quantize).model
+        assert weight_bytes(module.config, torch.bfloat16, False, quantize) == (loaded.weight_bytes, 0)
+        assert loaded.tapeable and loaded.quantize == quantize
+        sizes.append(loaded.weight_bytes)
+    assert 0.6 * sizes[0] > sizes[1] > sizes[2]
+
+
+def test_an_8b_model_takes_half_and_a_third():
+    config = LlamaConfig(**LLAMA_8B)
+    exact, eight, four = (weight_bytes(config, torch.bfloat16, True, each)[0] for each in (None, *QUANTIZATIONS))
+    assert eight < 0.51 * exact and four < 0.35 * exact
 
 
 @pytest.mark.parametrize("family", ["bart", "roberta"])
@@ -78,7 +98,9 @@ def test_the_checker(family, tmp_path, llama, tokenizer, monkeypatch):
     )
     assert 0 < abs(exact - rounded).max() < 0.1
     summarizer = Summarizer(llama, tokenizer, quantize="int8")
-    monkeypatch.setattr(Int8Linear, "__init__", lambda *args, real=Int8Linear.__init__: made.append(real(*args)))
+    monkeypatch.setattr(
+        QuantisedLinear, "__init__", lambda *args, real=QuantisedLinear.__init__: made.append(real(*args))
+    )
     made = []
     assert "support" in summarizer.summarize(DOCUMENTS[0], "verified", checker=tmp_path, **SHORT).citations[0] and made
 

@@ -5,12 +5,11 @@ from faithsum_fast.ops import linear
 from faithsum_fast.ops.backend import CPU_KERNELS, use_backend
 from tests.support import assert_close
 
-ROWS = [*range(1, 15), 25, 264, 265, 601]
+ROWS = [*range(1, 15), 16, 17, 32, 33, 49, 264, 265, 601]
 
 
 @pytest.fixture(params=CPU_KERNELS)
-def kernels(request, monkeypatch, two_threads):
-    monkeypatch.setattr(linear.native, "has_amx", False)
+def kernels(request, two_threads):
     torch.manual_seed(0)
     with use_backend(request.param):
         yield request.param
@@ -34,10 +33,10 @@ def test_matches_the_twin(kernels, dtype, inputs):
     check(layers_of(dtype, inputs))
 
 
-@pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="oneDNN has no bf16 on this processor")
-def test_onednn_route(monkeypatch):
-    monkeypatch.setattr(linear, "product_route", lambda *_: "oneDNN")
-    check(layers_of(torch.bfloat16, 96))
+def test_long_rows_and_an_output_too_large_for_the_caches(kernels):
+    for rows, inputs, outputs in [(400, 4500, 70), (1100, 40, 2048)]:
+        weight, x = torch.randn(outputs, inputs).bfloat16(), torch.randn(rows, inputs).bfloat16()
+        assert_close(linear.Linear((weight, None))(x), x.float() @ weight.float().T, torch.bfloat16)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
