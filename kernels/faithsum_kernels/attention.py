@@ -114,7 +114,7 @@ def _merge(
     partial_out, partial_lse, partial_mass, scores, mass_width, key_width,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
-    """Program (row, 0) writes the row's output; program (row, 1 + n) adds to its n-th run of 32 sentences.
+    """Program (row, 0) writes the row's output, and the next adds to its mass if there is any.
 
     Any programs after those each add to a run of the row's key weights.
     """
@@ -131,7 +131,7 @@ def _merge(
         total = total * tl.exp(most - new_most) + tl.exp(lse - new_most)
         most = new_most
 
-    key_run = tl.program_id(1) - 1 - (mass_width + SENTENCES - 1) // SENTENCES
+    key_run = tl.program_id(1) - (1 if partial_mass is None else 2)
     if key_run >= 0:
         if scores is not None:
             keys = key_run * KEY_RUN + tl.arange(0, KEY_RUN)
@@ -153,18 +153,17 @@ def _merge(
         head_set = tl.load(row_table + row * ROW_WIDTH + ROW_HEAD_SET)
         weight_at = head_set * HEADS + heads  # negative for a row that pools nothing
         weight = tl.load(head_weights + weight_at, real & (weight_at >= 0), 0.0)
-        columns = (tl.program_id(1) - 1) * SENTENCES + tl.arange(0, SENTENCES)
-        pooled = tl.zeros([BLOCK_HEADS, SENTENCES], tl.float32)
+        columns = tl.arange(0, SENTENCES)
         for link in range(first_link, end_link):
             entry = tl.load(links + link).to(tl.int64)
             piece = pieces + tl.load(entries + entry * ENTRY_WIDTH + ENTRY_PIECE) * PIECE_WIDTH
-            local = columns[None, :] - tl.load(piece + PIECE_MASS_COLUMN)
-            held = real[:, None] & (local >= 0) & (local < tl.load(piece + PIECE_SENTENCES))
+            held = columns < tl.load(piece + PIECE_SENTENCES)
             result = entry * HEADS + heads
-            share = weight * tl.exp(tl.load(partial_lse + result, real, 0.0) - most) / total
-            pooled += share[:, None] * tl.load(partial_mass + result[:, None] * SENTENCES + local, held, 0.0)
-        target = mass + row * mass_width + columns
-        tl.store(target, tl.load(target, columns < mass_width) + tl.sum(pooled, 0), columns < mass_width)
+            share = weight * tl.exp(tl.load(partial_lse + result, real, NO_SCORE) - most) / total
+            own = tl.load(partial_mass + result[:, None] * SENTENCES + columns[None, :], real[:, None], 0.0)
+            target = mass + row * mass_width + tl.load(piece + PIECE_MASS_COLUMN) + columns
+            tl.store(target, tl.load(target, held) + tl.sum(share[:, None] * own, 0), held)
+            tl.debug_barrier()  # a sentence can go on in the next piece, where another thread adds to it
 
 
 def piece_rows(dtype: torch.dtype, dim: int) -> int:
@@ -200,7 +199,7 @@ def attention(
     )  # fmt: skip
     mass_width = 0 if mass is None or head_weights is None else mass.shape[1]
     launch.run(
-        _merge, (rows, 1 + triton.cdiv(mass_width, SENTENCES.value) + triton.cdiv(key_width, KEY_RUN.value)),
+        _merge, (rows, 1 + (partial_mass is not None) + triton.cdiv(key_width, KEY_RUN.value)),
         out, mass, key_weights, head_weights, pieces, entries, row_table, links, *partials, mass_width, key_width,
         HEADS=heads, DIM=dim, BLOCK_HEADS=triton.next_power_of_2(heads), BLOCK_DIM=block_dim, num_warps=4,
     )  # fmt: skip
