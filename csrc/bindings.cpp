@@ -66,7 +66,7 @@ void define_kernels(nb::class_<Kernels>& kernels) {
         FIELD(pieces), FIELD(spans), FIELD(entries), FIELD(row_table), FIELD(links), FIELD(sentences),
         FIELD(head_weights), FIELD(mass), FIELD(key_weights), FIELD(piece_count), FIELD(entry_count), FIELD(rows),
         FIELD(heads), FIELD(kv_heads), FIELD(dim), FIELD(capacity), FIELD(mass_width), FIELD(key_width), FIELD(window),
-        FIELD(scale), FIELD(softcap));
+        FIELD(scale), FIELD(softcap), FIELD(position_bias), FIELD(bias_reach));
   }
   {
     using Args = PickArgs;

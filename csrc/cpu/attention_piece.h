@@ -180,6 +180,13 @@ template <class T> class PieceAttention {
     }
   }
 
+  // Adds the position bias to a row's dot products, which lie `stride` apart and are not scaled yet.
+  __attribute__((noinline)) void add_bias(int64_t row, float* dots, int64_t stride, int32_t count) const {
+    const int32_t reach = a.bias_reach, offset = block_position - a.entries[piece.first_entry + row / group].place;
+    const float *const bias = a.position_bias + (kv_head * group + row % group) * (2 * reach + 1) + reach, unscale = 1 / a.scale;
+    for (int32_t k = 0; k < count; ++k) dots[k * stride] += bias[lesser(reach, greater(-reach, offset + k))] * unscale;
+  }
+
   // Saves a row's raw scores for this block, from which key_weights are computed. They lie `stride` apart in `scores`.
   FAITHSUM_INLINE void keep_scores(int64_t row, const float* scores, int64_t stride, int32_t count) const {
     const int64_t at = a.entries[piece.first_entry + row / group].row * a.heads + kv_head * group + row % group;
@@ -220,6 +227,7 @@ template <class T> class PieceAttention {
     float* const mine = state + row * state_size();
     const int32_t count = block_keys;
     const Ints distance = positions[row] - block_position - lane_index();
+    if (a.position_bias) add_bias(row, weights, 1, count);
     Vec most = splat(mine[max_at()]);
     for (int32_t k = 0; k < count; k += kLanes) {
       const Vec score = fill_past(masked(scaled(load(weights + k)), distance - k), count - k, -kInfinity);
@@ -311,6 +319,8 @@ template <class T> class PieceAttention {
     const bool all_visible = block_position + count - 1 <= first && last - block_position < a.window;
     float* const mine = state + row * state_size();
     score_panel<Vectors>(queries + row * words, count);
+    if (a.position_bias)
+      for (int64_t i = 0; i < lesser<int64_t>(Vectors * kLanes, rows - row); ++i) add_bias(row + i, weights + i, kPanelRows, count);
 
     Vec fade[Vectors];
     for (int v = 0; v < Vectors; ++v) {

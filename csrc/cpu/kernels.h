@@ -97,9 +97,9 @@ struct Span {
 struct Piece {
   int32_t first_entry, entries, first_span, spans, first_sentence, sentences, mass_column;
 };
-// One query's part in one piece.
+// One query's part in one piece. It sees keys up to `position`, and a position bias counts from `place`.
 struct Entry {
-  int32_t row, position, piece;
+  int32_t row, position, piece, place;
 };
 // One query. Its run of the `links` table lists its entries. `head_set` is -1 if it pools no attention.
 struct Row {
@@ -122,7 +122,8 @@ struct AttentionArgs {
   const float* head_weights;  // [head sets, heads], or null for no pooling
   float* mass;                // [rows, mass_width], added to
   float* key_weights;         // [rows, key_width] or null
-  int64_t piece_count, entry_count, rows, heads, kv_heads, dim, capacity, mass_width, key_width, window;
+  const float* position_bias;  // [heads, 2 * bias_reach + 1] or null
+  int64_t piece_count, entry_count, rows, heads, kv_heads, dim, capacity, mass_width, key_width, window, bias_reach;
   float scale, softcap;
 };
 

@@ -112,8 +112,8 @@ class Tables {
   const std::vector<Sentence>& sentences;
   const int32_t tile;
   std::vector<Task> tasks;
-  std::vector<int32_t> positions;  // of each row
-  std::vector<int64_t> costs;      // of each piece
+  std::vector<int32_t> positions, places;  // of each row
+  std::vector<int64_t> costs;              // of each piece
 
   // The position up to which all the readers see the same keys, or 0 if that is too few to be worth sharing.
   static int32_t shared_end(const Reader* first, const Reader* last) {
@@ -140,6 +140,7 @@ class Tables {
     for (const Reader* reader = first; reader != last; ++reader) {
       for (int32_t query = 0; query < reader->queries; ++query) {
         positions.push_back(std::min(reader->position + query, reader->end - 1));
+        places.push_back(reader->end - reader->queries + query);
         rows.push_back({0, 0, reader->pooling.head_set});
       }
       if (!reader->pooling) continue;
@@ -175,7 +176,7 @@ class Tables {
       costs.push_back(keys * task.rows);
       pieces.push_back({int32_t(entries.size()), task.rows, first_span, int32_t(spans.size()) - first_span,
                         int32_t(first - sentences.data()), int32_t(last - first), int32_t(first - begin)});
-      for (int32_t row = task.first_row; row < task.first_row + task.rows; ++row) entries.push_back({row, positions[row], 0});
+      for (int32_t row = task.first_row; row < task.first_row + task.rows; ++row) entries.push_back({row, positions[row], 0, places[row]});
     }
   }
 

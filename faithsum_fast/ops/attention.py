@@ -17,11 +17,16 @@ CPU_PIECE_ROWS = 192
 
 
 class Softmax(NamedTuple):
-    """How a layer turns q·k into weights."""
+    """How a layer turns q·k into weights.
+
+    A position `bias` is [heads, 2·reach + 1] in fp32. Column reach + clamp(key's position − query's, ±reach) is added
+    to the scaled score. For this a reader's queries stand at its last positions, so an encoder's stand at their keys.
+    """
 
     scale: float
     window: int = NO_WINDOW  # a query sees this many positions, its own included
     softcap: float = 0.0  # if set, scores become softcap·tanh(score/softcap)
+    bias: Tensor | None = None
 
 
 def piece_rows(backend: str, dtype: torch.dtype, dim: int) -> int:
@@ -39,6 +44,9 @@ def _whole_weights(
         positions = torch.cat([torch.arange(at, at + length, device=device) for _, length, at in reader.spans])
         k = keys[:, slots].float().repeat_interleave(plan.heads // plan.kv_heads, 0)
         scores = torch.einsum("qhd,hkd->hqk", query[rows].float(), k) * softmax.scale
+        if (bias := softmax.bias) is not None:
+            reach, places = bias.shape[1] // 2, torch.arange(reader.end - reader.queries, reader.end, device=device)
+            scores += bias[:, reach + (positions - places[:, None]).clamp(-reach, reach)]
         if softmax.softcap:
             scores = softmax.softcap * torch.tanh(scores / softmax.softcap)
         distance = torch.tensor(reader.positions, device=device)[:, None] - positions
@@ -119,11 +127,11 @@ def decode_attention(
             query, keys, values, out, *tables, head_weights, mass, key_weights, *softmax
         )
     else:
-        kv_heads, capacity, dim = keys.shape
+        (kv_heads, capacity, dim), bias = keys.shape, softmax.bias
         run_native(
             backend, "attention", query.dtype,
             query=query, keys=keys, values=values, out=out, head_weights=head_weights, mass=mass,
-            key_weights=key_weights,
+            key_weights=key_weights, position_bias=bias, bias_reach=0 if bias is None else bias.shape[1] // 2,
             pieces=tables.pieces, spans=tables.spans, entries=tables.entries, row_table=tables.rows, links=tables.links,
             sentences=tables.sentences, piece_count=tables.pieces.shape[0], entry_count=tables.entries.shape[0],
             rows=plan.rows, heads=plan.heads, kv_heads=kv_heads, dim=dim, capacity=capacity, mass_width=plan.mass_width,
@@ -139,7 +147,7 @@ def prefill_attention(query: Tensor, keys: Tensor, values: Tensor, plan: Attenti
     # FlashAttention measures a sliding window in keys and we in positions. The two differ once some keys are masked.
     if by_flash and softmax.window != NO_WINDOW:
         by_flash = plan.gathered.causal and not plan.gathered.has_gaps
-    if not by_flash or softmax.softcap:
+    if not by_flash or softmax.softcap or softmax.bias is not None:
         return decode_attention(query, keys, values, plan, softmax)
     _check(query, keys, values, plan, softmax)
     window = softmax.window if softmax.window < plan.gathered.most_keys else None
@@ -155,3 +163,7 @@ def _check(query: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan, sof
         raise ValueError(f"the plan reads {plan.slot_end} slots of a cache of {capacity}")
     if plan.heads % plan.kv_heads or not 0 < softmax.window <= NO_WINDOW:
         raise ValueError("heads must be a multiple of kv_heads, and the window from 1 to 2**30")
+    if (bias := softmax.bias) is not None:
+        require("bias", bias, (plan.heads, bias.shape[-1] // 2 * 2 + 1), torch.float32, plan.device)
+        if not softmax.scale:
+            raise ValueError("a position bias needs a scale that is not 0")

@@ -108,7 +108,7 @@ class Tables(NamedTuple):
 
     pieces: Tensor  # [pieces, 7]; one with no entries is padding
     spans: Tensor  # [spans, 3]
-    entries: Tensor  # [entries, 3]: one per query of each piece
+    entries: Tensor  # [entries, 4]: one per query of each piece
     rows: Tensor  # [rows, 3]
     links: Tensor  # [entries]: the entries, ordered by row
     sentences: Tensor  # [sentences, 2]

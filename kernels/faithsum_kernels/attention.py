@@ -21,7 +21,7 @@ NO_SCORE = tl.constexpr(-1e30)  # a running maximum before any key; finite, so d
 PIECE_FIRST_ENTRY, PIECE_ENTRIES, PIECE_FIRST_SPAN, PIECE_SPANS = map(tl.constexpr, range(4))
 PIECE_FIRST_SENTENCE, PIECE_SENTENCES, PIECE_MASS_COLUMN, PIECE_WIDTH = map(tl.constexpr, range(4, 8))
 SPAN_SLOT, SPAN_LENGTH, SPAN_POSITION, SPAN_WIDTH = map(tl.constexpr, range(4))
-ENTRY_ROW, ENTRY_POSITION, ENTRY_PIECE, ENTRY_WIDTH = map(tl.constexpr, range(4))
+ENTRY_ROW, ENTRY_POSITION, ENTRY_PIECE, ENTRY_PLACE, ENTRY_WIDTH = map(tl.constexpr, range(5))
 ROW_FIRST_LINK, ROW_LINKS, ROW_HEAD_SET, ROW_WIDTH = map(tl.constexpr, range(4))
 SENTENCE_START, SENTENCE_END, SENTENCE_WIDTH = map(tl.constexpr, range(3))
 
@@ -34,10 +34,10 @@ def _dot(a, b, total, IN_FP32: tl.constexpr):
         return tl.dot(a.to(b.dtype), b, total)
 
 
-@triton.jit(do_not_specialize=["key_width", "capacity", "window"])
+@triton.jit(do_not_specialize=["key_width", "capacity", "window", "bias_reach"])
 def _attend(
     query, keys, values, pieces, spans, entries, sentences, partial_out, partial_lse, partial_mass, scores,
-    key_width, capacity, window, scale, softcap,
+    key_width, capacity, window, scale, softcap, position_bias, bias_reach,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, CAPPED: tl.constexpr, IN_FP32: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
@@ -63,6 +63,9 @@ def _attend(
         sentence_start = tl.load(sentence + SENTENCE_START, columns < tl.load(piece + PIECE_SENTENCES), 0)
         sentence_end = tl.load(sentence + SENTENCE_END, columns < tl.load(piece + PIECE_SENTENCES), 0)
         mass = tl.zeros([BLOCK_ROWS, SENTENCES], tl.float32)
+    if position_bias is not None:
+        place = tl.load(entries + entry * ENTRY_WIDTH + ENTRY_PLACE)
+        bias_centre = head * (2 * bias_reach + 1) + bias_reach
 
     first_visible = tl.min(position) - window + 1
     first_span = tl.load(piece + PIECE_FIRST_SPAN)
@@ -78,9 +81,12 @@ def _attend(
             k = tl.load(keys + block_at + tile, loaded, 0.0)
             v = tl.load(values + block_at + tile, loaded, 0.0)
             score = _dot(q, tl.trans(k), tl.zeros([BLOCK_ROWS, BLOCK_KEYS], tl.float32), IN_FP32) * scale
+            key_position = span_position + index
+            if position_bias is not None:
+                offset = tl.minimum(tl.maximum(key_position[None, :] - place[:, None], -bias_reach), bias_reach)
+                score += tl.load(position_bias + (bias_centre[:, None] + offset))
             if CAPPED:
                 score = softcap * (2 * tl.sigmoid(2 * score / softcap) - 1)
-            key_position = span_position + index
             distance = position[:, None] - key_position[None, :]
             score = tl.where((index[None, :] < length) & (distance >= 0) & (distance < window), score, float("-inf"))
             if scores is not None:
@@ -175,7 +181,7 @@ def attention(
     query: Tensor, keys: Tensor, values: Tensor, out: Tensor,
     pieces: Tensor, spans: Tensor, entries: Tensor, row_table: Tensor, links: Tensor, sentences: Tensor,
     most_entries: int, head_weights: Tensor | None, mass: Tensor | None, key_weights: Tensor | None,
-    scale: float, window: int, softcap: float,
+    scale: float, window: int, softcap: float, position_bias: Tensor | None = None,
 ) -> None:  # fmt: skip
     (rows, heads, dim), (kv_heads, capacity, _) = query.shape, keys.shape
     partial_out = query.new_empty((len(entries), heads, dim), dtype=torch.float32)
@@ -188,11 +194,12 @@ def attention(
     block_rows = max(16, triton.next_power_of_2(most_entries * group))
     # The blocks are sized so that no register spills.
     # Without `maxnreg`, ptxas would spill to reach an occupancy of its own choosing.
-    crowded = block_rows > 16 and (exact or partial_mass is not None)
+    crowded = block_rows > 16 and (exact or partial_mass is not None or position_bias is not None)
     block_keys = (32 if exact or dim > 128 else 64) // (2 if crowded else 1)
     launch.run(
         _attend, (len(pieces) * kv_heads,),
         query, keys, values, pieces, spans, entries, sentences, *partials, key_width, capacity, window, scale, softcap,
+        position_bias, 0 if position_bias is None else position_bias.shape[1] // 2,
         HEADS=heads, GROUP=group, DIM=dim, CAPPED=softcap != 0, IN_FP32=exact or launch.INTERPRETED,
         BLOCK_ROWS=block_rows, BLOCK_KEYS=block_keys, BLOCK_DIM=block_dim,
         num_warps=8 if exact or crowded else 4, num_stages=2 if exact else 3, maxnreg=255,

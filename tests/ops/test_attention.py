@@ -93,6 +93,22 @@ def test_readers_that_see_everything(device, dtype):
     check(plan, 64, dtype, Softmax(0.125))
 
 
+@pytest.mark.parametrize("causal", [True, False])
+def test_position_bias(device, dtype, causal):
+    """The last 3 queries are checked again on their own, since a decoder's bias must follow its position."""
+    spans, bias = [Span(300, 20, 0), Span(9, 51, 20)], 3 * torch.randn(2, 2 * 20 + 1, device=device)
+    readers = [Reader(71 - n, n, spans) if causal else Reader.seeing_all(n, spans) for n in (71, 3)]
+    plan, softmax = AttentionPlan([[reader] for reader in readers], 2, 2, device), Softmax(0.5, bias=bias)
+    query, keys, values = caches(plan, 32, dtype)
+    query[71:] = query[68:71]
+    offsets = torch.arange(71) - torch.arange(71)[:, None]
+    mask = bias.cpu()[:, offsets.clamp(-20, 20) + 20].masked_fill((offsets > 0) & causal, -torch.inf)
+    parts = (x.float().cpu() for x in (query[:71].transpose(0, 1), keys[:, slots_of(spans)], values[:, slots_of(spans)]))
+    expected = torch.nn.functional.scaled_dot_product_attention(*parts, mask, scale=0.5).transpose(0, 1)
+    for attend in (prefill_attention, attention_twin):
+        assert_close(attend(query, keys, values, plan, softmax).cpu(), torch.cat([expected, expected[68:]]), dtype)
+
+
 def test_a_shared_prefix_is_planned_once():
     pair = [Reader(1000, 1, [Span(0, 900, 0), Span(start, 101, 900)]) for start in (1000, 2000)]
     assert AttentionPlan([pair], 4, 2, CPU).tables(64).spans[:, 1].sum() == 900 + 2 * 101
