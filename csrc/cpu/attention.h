@@ -1,79 +1,102 @@
-// Attention over a plan: every piece on its own, then each row's pieces merged by log-sum-exp.
+// Attention over a plan: every piece on its own, then each row's pieces folded together in order of position.
+// Only a row's first piece may hold several segments, so the result is the same however the plan cut its keys.
 #pragma once
 
-#include "attention_piece.h"
+#include "attention_vectors.h"
+#ifdef __AMX_BF16__
+#include "attention_amx.h"
+#endif
 
 namespace faithsum::cpu::FAITHSUM_ISA {
 
+template <class T> struct KernelFor {
+  using Type = VectorAttention<T>;
+};
+#ifdef __AMX_BF16__
+template <> struct KernelFor<BF16> {
+  using Type = TileAttention;
+};
+#endif
+
 FAITHSUM_INLINE void add_key_weights(const AttentionArgs& a, const float* scores, int64_t row, float lse) {
   float* const out = a.key_weights + row * a.key_width;
-  const float share = 1.f / a.heads;
+  const Vec share = splat(1.f / a.heads);
   for (int64_t k = 0, width = a.key_width; k < width; k += kLanes)
-    store(out + k, load(out + k, width - k) + share * exp_nonpositive(load(scores + k, width - k) - lse), width - k);
+    store(out + k, fused(share, exp_nonpositive(load(scores + k, width - k) - lse), load(out + k, width - k)), width - k);
 }
 
-template <class T> void merge_pieces(const AttentionArgs& a, const Partials& partials, int64_t row, float* shares) {
+// `values` [padded dim] and `mass` [mass_width] are working memory.
+template <class T> void merge_pieces(const AttentionArgs& a, const Partials& partials, int64_t row, float* values, float* mass) {
   const Row links = a.row_table[row];
   const int32_t* entries = a.links + links.first_link;
-  const int64_t dim = Words<T>::count(a.dim);
   for (int64_t head = 0; head < a.heads; ++head) {
-    float most = kNoScore, total = 0;
-    for (int i = 0; i < links.links; ++i) most = greater(most, partials.lse[entries[i] * a.heads + head]);
-    for (int i = 0; i < links.links; ++i) {
-      const float lse = partials.lse[entries[i] * a.heads + head];
-      total += shares[i] = lse == most ? 1.f : __builtin_expf(lse - most);
-    }
-    for (int i = 0; i < links.links; ++i) shares[i] /= total;
-    if (a.key_weights)
-      add_key_weights(a, partials.scores + (row * a.heads + head) * a.key_width, row, most + __builtin_logf(total));
+    const float weight = head_weight(a, row, head);
+    const bool written = links.links == 1;  // by its one piece
+    if (written && weight == 0 && !a.key_weights) continue;
+    Scale scale;
+    const Sums sums = {&scale, values, mass, weight == 0 ? 0 : a.mass_width};
+    const int64_t dim = written ? 0 : partials.dim;
+    clear(sums, dim);
+    for (int i = 0; i < links.links; ++i)
+      fold(sums, partials.of(a, entries[i], head, weight != 0), a.pieces[a.entries[entries[i]].piece].mass_column, dim);
 
-    for (int64_t d = 0; d < a.dim; d += kLanes) {
-      Vec sum = {};
-      for (int i = 0; i < links.links; ++i) sum += shares[i] * load(partials.out + (entries[i] * a.heads + head) * dim + d);
-      store(static_cast<T*>(a.out) + (row * a.heads + head) * a.dim + d, sum, a.dim - d);
-    }
-
-    const float weight = a.head_weights && links.head_set >= 0 ? a.head_weights[links.head_set * a.heads + head] : 0;
-    if (weight == 0) continue;
-    for (int i = 0; i < links.links; ++i) {
-      const Piece piece = a.pieces[a.entries[entries[i]].piece];
-      const float* from = partials.mass + (entries[i] * a.heads + head) * kPieceSentences;
-      float* to = a.mass + row * a.mass_width + piece.mass_column;
-      for (int s = 0; s < piece.sentences; ++s) to[s] += weight * shares[i] * from[s];
+    if (!written) write_output<T>(a, sums, row, head);
+    if (a.key_weights && scale.total != 0)
+      add_key_weights(a, partials.scores + (row * a.heads + head) * a.key_width, row, scale.most + __builtin_logf(scale.total));
+    for (int64_t s = 0; s < sums.sentences; s += kLanes) {
+      float* const to = a.mass + row * a.mass_width + s;
+      const int64_t left = sums.sentences - s;
+      store(to, fused(splat(weight * share_of(scale)), load(mass + s, left), load(to, left)), left);
     }
   }
 }
 
 template <class T> void attention(const AttentionArgs& a, int threads) {
-  int64_t most_rows = 0, most_links = 0;
-  for (int64_t p = 0; p < a.piece_count; ++p) most_rows = greater(most_rows, a.pieces[p].entries * a.heads / a.kv_heads);
-  for (int64_t row = 0; row < a.rows; ++row) most_links = greater<int64_t>(most_links, a.row_table[row].links);
+  using Kernel = typename KernelFor<T>::Type;
+  const int64_t dim = Words<T>::count(a.dim), results = a.entry_count * a.heads;
+  const int64_t scores_size = round_up(a.rows * a.heads * a.key_width, kLanes);
+  const auto sentences = [&](int64_t p) -> int64_t { return a.head_weights ? a.pieces[p].sentences : 0; };
+  int64_t pieces = 0, most_rows = 0, most_sentences = 0, mass_size = 0;
+  for (int64_t p = 0; p < a.piece_count && a.pieces[p].entries; pieces = ++p) {  // empty pieces at the end are padding
+    most_rows = greater(most_rows, a.pieces[p].entries * a.heads / a.kv_heads);
+    most_sentences = greater(most_sentences, sentences(p));
+    mass_size += a.pieces[p].entries * a.heads * sentences(p);
+  }
+  const auto take_partials = [&](Arena& arena) -> Partials {
+    return {arena.take<Scale>(results), arena.take(results * dim), arena.take(mass_size), arena.take<int64_t>(a.piece_count),
+            arena.take(scores_size), dim};
+  };
 
-  Arena per_thread = {nullptr};
-  per_thread.take(most_links);
-  PieceAttention<T>(a, {}, most_rows, per_thread);
-  const int64_t results = round_up(a.entry_count * a.heads, 16), dim = Words<T>::count(a.dim);
-  const int64_t mass_size = a.head_weights ? results * kPieceSentences : 0;
-  const int64_t scores_size = round_up(a.rows * a.heads * a.key_width, 16);
-  Arena shared = {workspace(results * (dim + 1) + mass_size + scores_size + threads * per_thread.used)};
-  const Partials partials = {shared.take(results * dim), shared.take(results), shared.take(mass_size),
-                             shared.take(scores_size)};
+  Arena shared = {nullptr}, per_thread = {nullptr};
+  take_partials(shared);
+  per_thread.take(dim + a.mass_width);
+  Kernel(a, {}, most_rows, most_sentences, per_thread);
+  shared = {workspace(shared.used + threads * per_thread.used)};
+  const Partials partials = take_partials(shared);
+  for (int64_t p = 0, start = 0; p < pieces; start += a.pieces[p].entries * a.heads * sentences(p), ++p)
+    partials.mass_starts[p] = start;
+
+  // A thread takes several pieces in a row. It can then fetch the next one's keys early, and a family's are still cached.
+  const int64_t works = a.kv_heads * pieces, share = works / threads;
+  const int64_t run = greater<int64_t>(1 + share / 32, most_rows <= kLanes ? lesser<int64_t>(4, share / 4) : 1);
+  const auto work = [&](int64_t index) -> Work { return {a.pieces + index % pieces, index / pieces}; };
 
 #pragma omp parallel num_threads(threads)
   {
     Arena arena = {shared.base + shared.used + omp_get_thread_num() * per_thread.used};
-    float* shares = arena.take(most_links);
-    PieceAttention<T> worker(a, partials, most_rows, arena);
+    float* const merged = arena.take(dim + a.mass_width);
+    [[maybe_unused]] const typename Kernel::ThreadState state{};
+    Kernel worker(a, partials, most_rows, most_sentences, arena);
     if (a.key_weights) {
 #pragma omp for
       for (int64_t i = 0; i < scores_size; i += kLanes) store(partials.scores + i, splat(-kInfinity));
     }
-#pragma omp for collapse(2) schedule(dynamic)
-    for (int64_t head = 0; head < a.kv_heads; ++head)
-      for (int64_t p = 0; p < a.piece_count; ++p)
-        if (a.pieces[p].entries) worker.run(a.pieces[p], head);  // an empty piece is padding
+#pragma omp for schedule(dynamic)
+    for (int64_t first = 0; first < works; first += run)
+      for (int64_t index = first, end = lesser(first + run, works); index < end; ++index)
+        worker.run(work(index), index + 1 < end ? work(index + 1) : Work{});
 #pragma omp for nowait
-    for (int64_t row = 0; row < a.rows; ++row) merge_pieces<T>(a, partials, row, shares);
+    for (int64_t row = 0; row < a.rows; ++row) merge_pieces<T>(a, partials, row, merged, merged + dim);
   }
 }
 

@@ -88,7 +88,8 @@ struct GateArgs {
 };
 
 // The tables of faithsum_fast/ops/attention_plan.py. The Triton kernel names the same columns.
-constexpr int kPieceSentences = 32;
+constexpr int kPieceSentences = 32;  // the most in a piece for Triton
+constexpr int kSegmentKeys = 256;    // the CPU's pieces are cut only at multiples of this position
 // Keys in consecutive cache slots, at consecutive positions.
 struct Span {
   int32_t slot, length, position;

@@ -7,6 +7,8 @@
 #include <utility>
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "kernels.h"
@@ -61,6 +63,19 @@ template <int... I> FAITHSUM_INLINE Vec splat(float x, std::integer_sequence<int
 FAITHSUM_INLINE Vec splat(float x) { return splat(x, LaneSequence{}); }
 template <int... I> FAITHSUM_INLINE Ints lane_index(std::integer_sequence<int, I...>) { return Ints{I...}; }
 FAITHSUM_INLINE Ints lane_index() { return lane_index(LaneSequence{}); }
+
+// a * b + c. Left to itself, a compiler may round this once in one loop and twice in another.
+FAITHSUM_INLINE Vec fused(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return (Vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+#else
+  return a * b + c;
+#endif
+}
 
 FAITHSUM_INLINE Bits load_halves(const void* from) {
 #if defined(__AVX512F__)
@@ -124,13 +139,18 @@ FAITHSUM_INLINE Vec fill_past(Vec x, int64_t left, float filler) {
   return left >= kLanes ? x : lane_index() < int32_t(left) ? x : splat(filler);
 }
 
+// The listed lanes, where those of b are numbered after those of a.
+template <int... Lane> FAITHSUM_INLINE Vec shuffle(Vec a, Vec b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Lane...);
+#else
+  return __builtin_shuffle(a, b, Ints{Lane...});
+#endif
+}
+
 // Every second lane of a and then of b, beginning with lane Start.
 template <int Start, int... I> FAITHSUM_INLINE Vec alternate(Vec a, Vec b, std::integer_sequence<int, I...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, (2 * I + Start)...);
-#else
-  return __builtin_shuffle(a, b, Ints{(2 * I + Start)...});
-#endif
+  return shuffle<(2 * I + Start)...>(a, b);
 }
 FAITHSUM_INLINE Vec evens(Vec a, Vec b) { return alternate<0>(a, b, LaneSequence{}); }
 FAITHSUM_INLINE Vec odds(Vec a, Vec b) { return alternate<1>(a, b, LaneSequence{}); }
@@ -143,14 +163,40 @@ FAITHSUM_INLINE float max_lanes(Vec x) {
   FAITHSUM_UNROLL for (int n = kLanes; n > 1; n /= 2) x = greater(evens(x, x), odds(x, x));
   return x[0];
 }
-// With N = kLanes, lane i of the result is the sum of the lanes of vectors[i].
-template <int N = kLanes> FAITHSUM_INLINE Vec sum_each(const Vec* vectors) {
-  if constexpr (N == 1) {
-    return vectors[0];
+
+// Within each four lanes, interleaves one Half of a's with that of b's, in runs of Run lanes.
+template <int Run, int Half, int... I> FAITHSUM_INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, I...>) {
+  return shuffle<(I / 4 * 4 + 2 * Half + (Run == 1 ? I % 2 * kLanes + I % 4 / 2 : I % 4 / 2 * kLanes + I % 2))...>(a, b);
+}
+
+// Lanes 4n to 4n + 3 get the four words at address(4n + first). A word is two bf16 values, or else one value in fp32.
+template <class Address> FAITHSUM_INLINE Vec load_quads(Address address, int first) {
+  if constexpr (std::is_same_v<decltype(address(0)), const FP16*>) {
+    uint64_t __attribute__((vector_size(kLanes * 2))) quads = {};
+    FAITHSUM_UNROLL for (int n = 0; n < kLanes / 4; ++n) quads[n] = read<uint64_t>(address(4 * n + first));
+    return load(reinterpret_cast<const FP16*>(&quads));
   } else {
-    const Vec a = sum_each<N / 2>(vectors), b = sum_each<N / 2>(vectors + N / 2);
-    return evens(a, b) + odds(a, b);
+#if defined(__AVX512F__)
+    __m512 quads = _mm512_broadcast_f32x4(read<__m128>(address(first)));
+    FAITHSUM_UNROLL for (int n = 1; n < 4; ++n)
+      quads = _mm512_mask_broadcast_f32x4(quads, 15 << 4 * n, read<__m128>(address(4 * n + first)));
+    return quads;
+#elif defined(__AVX2__)
+    return _mm256_set_m128(read<__m128>(address(4 + first)), read<__m128>(address(first)));
+#else
+    return read<Vec>(address(first));
+#endif
   }
+}
+
+// Transposes four words of kLanes rows: lane i of columns[j] gets word j from address(i).
+template <class Address> FAITHSUM_INLINE void load_columns(Vec (&columns)[4], Address address) {
+  constexpr LaneSequence lanes;
+  const Vec a = load_quads(address, 0), b = load_quads(address, 1), c = load_quads(address, 2), d = load_quads(address, 3);
+  const Vec ab_low = zip<1, 0>(a, b, lanes), ab_high = zip<1, 1>(a, b, lanes);
+  const Vec cd_low = zip<1, 0>(c, d, lanes), cd_high = zip<1, 1>(c, d, lanes);
+  columns[0] = zip<2, 0>(ab_low, cd_low, lanes), columns[1] = zip<2, 1>(ab_low, cd_low, lanes);
+  columns[2] = zip<2, 0>(ab_high, cd_high, lanes), columns[3] = zip<2, 1>(ab_high, cd_high, lanes);
 }
 
 // e^x for x <= 0, by a Taylor series after taking out the power of two. It is exactly 0 below -80, which

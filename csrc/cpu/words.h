@@ -13,7 +13,7 @@ template <class T> struct Words {
   static FAITHSUM_INLINE void fill(float* to, const T* from, int64_t dim) {
     for (int64_t i = 0; i < dim; i += kLanes) store(to + i, load(from + i, dim - i));
   }
-  static FAITHSUM_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) { return sum + a * b; }
+  static FAITHSUM_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) { return fused(a, b, sum); }
 };
 
 // Rounds two vectors to bf16 and packs each lane's two values into one word.

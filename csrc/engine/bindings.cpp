@@ -68,8 +68,8 @@ void define_readers(nb::module_& module) {
              }
              return listed;
            })
-      .def("tables", [](const Readers& self, int32_t tile, int32_t wanted_pieces) {
-        const Tables tables(self, tile, wanted_pieces);
+      .def("tables", [](const Readers& self, int32_t tile, int32_t wanted_pieces, bool in_segments) {
+        const Tables tables(self, tile, wanted_pieces, in_segments);
         return nb::make_tuple(array(tables.pieces), array(tables.spans), array(tables.entries), array(tables.rows),
                               array(tables.links), array(self.sentences.empty() ? std::vector<Sentence>(1) : self.sentences));
       });

@@ -3,17 +3,19 @@
 
 #include <algorithm>
 #include <numeric>
+#include <tuple>
 #include <vector>
 
 #include "cpu/kernels.h"
 
 namespace faithsum::engine {
 
-using cpu::Entry, cpu::Piece, cpu::Row, cpu::Sentence, cpu::Span;
+using cpu::Entry, cpu::kSegmentKeys, cpu::Piece, cpu::Row, cpu::Sentence, cpu::Span;
 
 constexpr int kLeastSharedKeys = 64;  // below this, a piece of its own costs more than reading the keys twice
 constexpr int kLeastSplitKeys = 256;
 constexpr int kKeyBlock = 64;  // kernels read keys in blocks that divide this
+constexpr int kMostSplitEntries = 2048;  // bounds the memory that splitting into segments adds
 
 // Appends the parts of the spans at positions in [start, end), and returns how many keys they hold.
 inline int64_t clip(const std::vector<Span>& spans, int32_t start, int32_t end, std::vector<Span>& clipped) {
@@ -85,19 +87,24 @@ class Tables {
   std::vector<int32_t> links;
 
   // A piece has at most `tile` queries. Long keys are split until there are about `wanted_pieces`.
-  Tables(const Readers& readers, int32_t tile, int32_t wanted_pieces) : sentences(readers.sentences), tile(tile) {
+  // `in_segments` keeps the CPU's order of summation: a row's first piece holds whole segments, and each later one holds one.
+  Tables(const Readers& readers, int32_t tile, int32_t wanted_pieces, bool in_segments)
+      : sentences(readers.sentences), tile(tile), in_segments(in_segments) {
     for (auto first = readers.list.begin(), end = readers.list.end(); first != end;) {
       const auto last = std::find_if(first + 1, end, [](const Reader& reader) { return reader.starts_family; });
       add_family(&*first, &*first + (last - first));
+      ++family;
       first = last;
     }
     int64_t keys = 0;
     for (const Task& task : tasks) keys += task.end - task.start;
     const int64_t blocks = (keys + int64_t(wanted_pieces) * kKeyBlock - 1) / (int64_t(wanted_pieces) * kKeyBlock);
     const int64_t most_keys = std::max<int64_t>(kLeastSplitKeys, blocks * kKeyBlock);
-    for (const Task& task : tasks)
-      for (int64_t start = task.start; start < task.end; start += most_keys)
-        add_pieces(task, int32_t(start), int32_t(std::min<int64_t>(start + most_keys, task.end)));
+    for (const Task& task : tasks) {
+      int64_t length = in_segments ? first_segments(task, most_keys) * kSegmentKeys : most_keys;
+      for (int64_t start = task.start; start < task.end; start += length, length = in_segments ? kSegmentKeys : most_keys)
+        add_pieces(task, int32_t(start), int32_t(std::min<int64_t>(start + length, task.end)));
+    }
     sort_pieces();
     link_rows();
   }
@@ -108,12 +115,26 @@ class Tables {
     int32_t first_row, rows, start, end;
     const std::vector<Span>* spans;
     Pooling pooling;
+    int32_t family = 0;
   };
   const std::vector<Sentence>& sentences;
   const int32_t tile;
+  const bool in_segments;
+  int32_t family = 0;
+  int64_t spare_entries = kMostSplitEntries;
   std::vector<Task> tasks;
   std::vector<int32_t> positions, places;  // of each row
   std::vector<int64_t> costs;              // of each piece
+  std::vector<int32_t> families;           // of each piece
+
+  // How many segments a task's first piece gets.
+  int64_t first_segments(const Task& task, int64_t most_keys) {
+    if (task.start) return 1;
+    const int64_t segments = (task.end - 1) / kSegmentKeys + 1, wanted = (most_keys - 1) / kSegmentKeys + 1;
+    const int64_t split = std::clamp<int64_t>(segments - wanted, 0, spare_entries / task.rows);
+    spare_entries -= split * task.rows;
+    return segments - split;
+  }
 
   // The position up to which all the readers see the same keys, or 0 if that is too few to be worth sharing.
   static int32_t shared_end(const Reader* first, const Reader* last) {
@@ -136,8 +157,10 @@ class Tables {
 
   void add_family(const Reader* first, const Reader* last) {
     int32_t row = int32_t(rows.size()), shared = shared_end(first, last);
+    if (in_segments) shared -= shared % kSegmentKeys;
     Pooling pooling;
     for (const Reader* reader = first; reader != last; ++reader) {
+      if (in_segments && reader->end / 4 > shared) shared = 0;  // its many later pieces would cost more than sharing saves
       for (int32_t query = 0; query < reader->queries; ++query) {
         positions.push_back(std::min(reader->position + query, reader->end - 1));
         places.push_back(reader->end - reader->queries + query);
@@ -155,25 +178,25 @@ class Tables {
   void add_tiles(const Task& whole) {
     for (int32_t done = 0; done < whole.rows; done += tile) {
       Task task = whole;
-      task.first_row += done, task.rows = std::min(tile, whole.rows - done);
+      task.family = family, task.first_row += done, task.rows = std::min(tile, whole.rows - done);
       const auto own = positions.begin() + task.first_row;
       task.end = std::min(task.end, *std::max_element(own, own + task.rows) + 1);
       tasks.push_back(task);
     }
   }
 
-  // One piece, or more where the positions touch more sentences than a piece holds.
+  // One piece, or more where the positions touch more sentences than one of Triton's holds.
   void add_pieces(const Task& task, int32_t start, int32_t end) {
     const Sentence* const begin = sentences.data() + task.pooling.first_sentence;
     const Sentence* const stop = begin + task.pooling.sentences;
     for (int32_t cut; start < end; start = cut) {
       const Sentence* first = std::partition_point(begin, stop, [&](Sentence each) { return each.end <= start; });
-      cut = stop - first > cpu::kPieceSentences ? std::min(end, first[cpu::kPieceSentences].start) : end;
+      cut = !in_segments && stop - first > cpu::kPieceSentences ? std::min(end, first[cpu::kPieceSentences].start) : end;
       const Sentence* last = std::partition_point(first, stop, [&](Sentence each) { return each.start < cut; });
       const int32_t first_span = int32_t(spans.size());
       const int64_t keys = clip(*task.spans, start, cut, spans);
       if (!keys) continue;
-      costs.push_back(keys * task.rows);
+      costs.push_back(keys * task.rows), families.push_back(task.family);
       pieces.push_back({int32_t(entries.size()), task.rows, first_span, int32_t(spans.size()) - first_span,
                         int32_t(first - sentences.data()), int32_t(last - first), int32_t(first - begin)});
       for (int32_t row = task.first_row; row < task.first_row + task.rows; ++row) entries.push_back({row, positions[row], 0, places[row]});
@@ -183,7 +206,13 @@ class Tables {
   void sort_pieces() {
     std::vector<int32_t> order(pieces.size());
     std::iota(order.begin(), order.end(), 0);
-    std::stable_sort(order.begin(), order.end(), [&](int32_t a, int32_t b) { return costs[a] > costs[b]; });
+    // On the CPU a family's pieces stay together, since they read some of the same keys.
+    std::vector<int64_t> most(family);
+    for (const int32_t index : order) most[families[index]] = std::max(most[families[index]], costs[index]);
+    const auto rank = [&](int32_t index) {
+      return std::tuple(in_segments ? most[families[index]] : 0, in_segments ? families[index] : 0, costs[index]);
+    };
+    std::stable_sort(order.begin(), order.end(), [&](int32_t a, int32_t b) { return rank(a) > rank(b); });
     const std::vector<Piece> unsorted = pieces;
     for (int32_t index = 0; index < int32_t(order.size()); ++index) {
       const Piece piece = pieces[index] = unsorted[order[index]];

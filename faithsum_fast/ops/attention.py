@@ -13,7 +13,7 @@ from faithsum_fast.ops.backend import TRITON, TWIN, backend_for, float_dtype, re
 from faithsum_fast.ops.buffers import output_like
 
 NO_WINDOW = 2**30
-CPU_PIECE_ROWS = 192
+CPU_PIECE_ROWS = 384
 
 
 class Softmax(NamedTuple):

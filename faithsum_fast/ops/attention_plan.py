@@ -2,7 +2,7 @@
 
 Work is cut into pieces: a few queries against a few spans of keys. Sequences that begin with the same keys
 share the pieces of that prefix, so it is read once. A row's pieces are merged by log-sum-exp afterwards.
-csrc/engine/plan.h does the cutting.
+csrc/engine/plan.h does the cutting. For the C++ kernels it cuts only at fixed positions, which fixes their sums' order.
 """
 
 from collections.abc import Sequence
@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from faithsum_fast.errors import FaithsumError
-from faithsum_fast.ops.backend import native, upload
+from faithsum_fast.ops.backend import TRITON, backend_for, native, upload
 
-PIECE_SENTENCES = 32  # as in the kernels
+PIECE_SENTENCES = 32  # as in the Triton kernel
 
 
 class Span(NamedTuple):
@@ -199,7 +199,8 @@ class AttentionPlan:
     def host_tables(self, piece_rows: int) -> tuple[list[np.ndarray], int]:
         """What `tables` holds, as arrays."""
         wanted_pieces = -(-2 * _processors(self.device) // self.kv_heads)  # so that every processor has work
-        arrays = list(self._readers.tables(max(1, piece_rows * self.kv_heads // self.heads), wanted_pieces))
+        tile, in_segments = max(1, piece_rows * self.kv_heads // self.heads), backend_for(self.device) != TRITON
+        arrays = list(self._readers.tables(tile, wanted_pieces, in_segments))
         return arrays, int(arrays[0][:, 1].max())
 
     def tables(self, piece_rows: int) -> Tables:

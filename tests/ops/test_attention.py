@@ -7,6 +7,7 @@ import torch
 from faithsum_fast.ops import flash
 from faithsum_fast.ops.attention import Softmax, attention_twin, decode_attention, prefill_attention
 from faithsum_fast.ops.attention_plan import AttentionPlan, Pooling, Reader, Span, clip, slots_of
+from faithsum_fast.ops.backend import TRITON, backend_for
 from tests.support import assert_close
 
 CPU = torch.device("cpu")
@@ -58,6 +59,8 @@ def test_output_and_mass_match_the_twin(device, dtype, heads, kv_heads, dim):
 )
 def test_windows_caps_and_peaked_scores(device, softmax):
     check(AttentionPlan(families(3), 3, 1, device), 64, torch.float32, softmax)
+    if backend_for(device) != TRITON:  # on the CPU, bf16 can have a kernel of its own
+        check(AttentionPlan(families(3), 3, 1, device), 64, torch.bfloat16, softmax)
 
 
 def test_long_keys_are_split_and_merged(device, monkeypatch):
@@ -103,15 +106,19 @@ def test_position_bias(device, dtype, causal):
     query[71:] = query[68:71]
     offsets = torch.arange(71) - torch.arange(71)[:, None]
     mask = bias.cpu()[:, offsets.clamp(-20, 20) + 20].masked_fill((offsets > 0) & causal, -torch.inf)
-    parts = (x.float().cpu() for x in (query[:71].transpose(0, 1), keys[:, slots_of(spans)], values[:, slots_of(spans)]))
+    parts = (
+        x.float().cpu() for x in (query[:71].transpose(0, 1), keys[:, slots_of(spans)], values[:, slots_of(spans)])
+    )
     expected = torch.nn.functional.scaled_dot_product_attention(*parts, mask, scale=0.5).transpose(0, 1)
     for attend in (prefill_attention, attention_twin):
         assert_close(attend(query, keys, values, plan, softmax).cpu(), torch.cat([expected, expected[68:]]), dtype)
 
 
-def test_a_shared_prefix_is_planned_once():
+def test_a_shared_prefix_is_planned_once(device):
+    """The CPU shares whole segments of 256 positions."""
     pair = [Reader(1000, 1, [Span(0, 900, 0), Span(start, 101, 900)]) for start in (1000, 2000)]
-    assert AttentionPlan([pair], 4, 2, CPU).tables(64).spans[:, 1].sum() == 900 + 2 * 101
+    shared = 900 if backend_for(device) == TRITON else 768
+    assert AttentionPlan([pair], 4, 2, device).tables(64).spans[:, 1].sum() == shared + 2 * (1001 - shared)
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -139,7 +146,9 @@ def test_random_plans(seed):
             )
 
     plan = AttentionPlan([list(family()) for _ in range(rng.randint(1, 3))], heads, kv_heads, CPU)
-    check(plan, rng.choice([8, 16, 48, 80]), torch.float32, Softmax(0.2, rng.choice([2**30, 33, 200])))
+    dim, softmax = rng.choice([8, 16, 48, 80, 96]), Softmax(0.2, rng.choice([2**30, 33, 200]))
+    check(plan, dim, torch.float32, softmax)
+    check(plan, dim, torch.bfloat16, softmax)
 
 
 @pytest.mark.parametrize("window", [None, 50])
