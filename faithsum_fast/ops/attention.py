@@ -13,7 +13,8 @@ from faithsum_fast.ops.backend import TRITON, TWIN, backend_for, float_dtype, re
 from faithsum_fast.ops.buffers import output_like
 
 NO_WINDOW = 2**30
-CPU_PIECE_ROWS = 384
+CPU_PIECE_ROWS = 192
+AMX_PIECE_ROWS = 384  # tiles are so fast that laying out a piece's keys shows
 
 
 class Softmax(NamedTuple):
@@ -30,7 +31,9 @@ class Softmax(NamedTuple):
 
 
 def piece_rows(backend: str, dtype: torch.dtype, dim: int) -> int:
-    return triton_kernels("attention").piece_rows(dtype, dim) if backend == TRITON else CPU_PIECE_ROWS
+    if backend == TRITON:
+        return triton_kernels("attention").piece_rows(dtype, dim)
+    return AMX_PIECE_ROWS if backend == "amx" else CPU_PIECE_ROWS
 
 
 def _whole_weights(
