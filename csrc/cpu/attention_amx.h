@@ -152,7 +152,8 @@ class TileAttention : PieceRows<BF16> {
       if (c < right) {
         const float* const values = now->value_rows(c, copied) + first;
         FAITHSUM_UNROLL for (int part = 0; part < Parts; ++part)
-          pair_rows(values + part * kLanes, size, pairs(c) + 2 * part * amx::kSize, amx::kSize, [&](int pair) { if (pair % 2) fetch.step(); });
+          pair_rows(values + part * kLanes, size, pairs(c) + 2 * part * amx::kSize, amx::kSize,
+                    [&](int pair) { if (pair % 2) fetch.step(); });
       }
       if (c == left) continue;
       const float* const tiles = pairs(c - kRunKeys);
@@ -242,7 +243,8 @@ class TileAttention : PieceRows<BF16> {
       if (!plain) adjust(row, own);
       mask(row, own);
       Vec even = splat(-kInfinity), odd = even;
-      for (int32_t c = start; c < stop; c += kRunKeys) even = _mm512_max_ps(even, load(own + c)), odd = _mm512_max_ps(odd, load(own + c + kLanes));
+      for (int32_t c = start; c < stop; c += kRunKeys)
+        even = _mm512_max_ps(even, load(own + c)), odd = _mm512_max_ps(odd, load(own + c + kLanes));
       by_row[r] = _mm512_max_ps(even, odd);
       old_most[r] = results[row].scale->most, old_total[r] = results[row].scale->total;
       if (a.key_weights)
@@ -269,7 +271,8 @@ class TileAttention : PieceRows<BF16> {
   }
 
   // Writes 2^(slope * score + shift) in bf16, and in fp32 too if `Keep`. The lanes of the result add up to their sum.
-  template <bool Keep> static FAITHSUM_INLINE Vec exponentiate(float* own, int32_t start, int32_t stop, Vec slope, Vec shift, float* weights) {
+  template <bool Keep>
+  static FAITHSUM_INLINE Vec exponentiate(float* own, int32_t start, int32_t stop, Vec slope, Vec shift, float* weights) {
     Vec total = {};
     for (uint64_t c = start; c < uint64_t(stop); c += kRunKeys) {
       const Vec low = power_of_two(fused(load(own + c), slope, shift)), high = power_of_two(fused(load(own + c + kLanes), slope, shift));
