@@ -39,6 +39,7 @@ class PairClassifier:
                 BartClassifier.from_module(model, quantize) if is_bart else PaddedClassifier(model, tokenizer, quantize)
             )
         self._classify, self.weight_bytes = model, model.weight_bytes
+        self.deterministic = isinstance(model, BartClassifier)  # the others are padded, and attend in torch
 
     @classmethod
     def load(

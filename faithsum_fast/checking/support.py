@@ -67,6 +67,7 @@ class Checker:
         self._classifier, self._entailment = classifier, classifier.index_of("entail")
         self._is_common = lru_cache(4096)(lambda word: len(classifier.tokenizer.tokenize(f" {word}")) == 1)
         self.sizes = {"checker's weights": classifier.weight_bytes, "checker's batch": classifier.batch_bytes}
+        self.deterministic = classifier.deterministic
 
     @classmethod
     def load(

@@ -133,6 +133,7 @@ def shared_options(command: Callable[..., Any]) -> Callable[..., Any]:
         setting("--attention-layers", ATTENTION_LAYERS, "Which layers' attention scores the sentences."),
         setting("--long", LONG, "For a document past the model's context."),
         click.option("--show-prompts", is_flag=True, help="Add the prompts as rendered to each result."),
+        click.option("--deterministic", is_flag=True, help="Refuse to run if a result could depend on its batch."),
         click.option("--batch-size", type=int, help="The most documents in flight.  [default: 32; more on a GPU]"),
     ]
     return _decorated(command, options)

@@ -143,5 +143,8 @@ def log_odds(logits_of: Logits, rows: Sequence[int], targets: Sequence[int], log
         index = upload(np.array(targets[start : start + logit_rows]), logits.device)[:, None]
         chosen = logits.gather(1, index)
         most = logits.scatter_(1, index, -math.inf).amax(1, keepdim=True)
-        parts.append(chosen - most - logits.sub_(most).exp_().sum(1, keepdim=True).log())
+        weights = logits.sub_(most).exp_()
+        if len(weights) == 1:  # torch would split a lone row among its threads, and so sum it in another order
+            weights = weights.repeat(2, 1)
+        parts.append(chosen - most - weights.sum(1, keepdim=True)[: len(most)].log())
     return torch.cat(parts)[:, 0].cpu()

@@ -20,6 +20,7 @@ from faithsum_fast.kvcache.budget import Budget
 from faithsum_fast.methods import calibrating
 from faithsum_fast.methods.bart import BartRecipes, Checkpoint
 from faithsum_fast.methods.base import MethodContext, Recipes
+from faithsum_fast.methods.determinism import require_determinism
 from faithsum_fast.methods.long import LongDocumentHandler
 from faithsum_fast.methods.prompted import PromptedRecipes
 from faithsum_fast.methods.rows import Fill, result_for
@@ -84,6 +85,8 @@ class Preparer:
         record |= {"columns": options.columns} if options.columns else {}
         splitter()  # imported now, so that the memory budget counts it
         checker, memory = self._checker(model, settings), options.memory
+        if settings.deterministic:
+            require_determinism(model, checker)
         for loaded in self._checkers.values():
             memory = memory.counting(loaded.sizes)
         if needs_calibration:

@@ -56,6 +56,7 @@ class Settings:
     check: bool = False
     checker: str | os.PathLike[str] = DEFAULT_CHECKER
     show_prompts: bool = False
+    deterministic: bool = False
 
     @classmethod
     def of(
@@ -99,7 +100,7 @@ class Settings:
             raise FaithsumError(f"repetition_penalty must be above 0, not {self.repetition_penalty}")
         if self.instruction is not None and not (isinstance(self.instruction, str) and self.instruction.strip()):
             raise FaithsumError(f"instruction must be some text, not {self.instruction!r}")
-        for name in ("citations", "check"):
+        for name in ("citations", "check", "deterministic"):
             if not isinstance(value := getattr(self, name), bool):
                 raise FaithsumError(f"{name} must be True or False, not {value!r}")
         for name in ("heads", "checker"):
@@ -135,6 +136,7 @@ class Settings:
     def record(self, names: Collection[str], leaving_out: Collection[str]) -> dict[str, Any]:
         """For a result row: those of the named settings that can change the answer."""
         leaving_out = (*leaving_out, "show_prompts", "heads", *(() if self.checks else ("checker",)))
+        leaving_out += () if self.deterministic else ("deterministic",)
         values = asdict(self) | {"checker": os.fspath(self.checker)}
         return {name: value for name, value in values.items() if name in names and name not in leaving_out}
 

@@ -83,7 +83,7 @@ class Summarizing(Task):
 class Citing(Task):
     settings = (
         *("attribution", "heads", "attention_layers", "check", "checker"),
-        *("style", "instruction", "key_sentences", "long", "show_prompts"),
+        *("style", "instruction", "key_sentences", "long", "show_prompts", "deterministic"),
     )
     quotas = ("batch_size", "memory", "input_thread")
 
