@@ -43,6 +43,8 @@ FAITHSUM_INLINE Ints load_marks(const uint8_t* marks, int64_t left) {
 #endif
 }
 
+constexpr int64_t kNotFinite = -1;  // in place of a token, for logits with a NaN or +infinity
+
 template <class T> void pick(const PickArgs& a, int threads) {
 #pragma omp parallel for num_threads(threads) if (a.rows > 1)
   for (int64_t row = 0; row < a.rows; ++row) {
@@ -56,11 +58,16 @@ template <class T> void pick(const PickArgs& a, int threads) {
     const float cutoff = rule.log_cutoff > -kInfinity ? row_max(positive, size) + rule.log_cutoff : -kInfinity;
 
     Vec best = splat(-kInfinity);
-    Ints best_token = {};
+    Ints best_token = {}, finite = ~Ints{};
     for (int64_t i = 0; i < size; i += kLanes) {
       const Vec logits = load(positive + i, size - i);
       Vec score = rule.positive_weight * positive_log(logits);
-      if (negative) score -= rule.negative_weight * negative_log(load(negative + i, size - i));
+      finite &= logits < kInfinity;
+      if (negative) {
+        const Vec against = load(negative + i, size - i);
+        score -= rule.negative_weight * negative_log(against);
+        finite &= against < kInfinity;
+      }
       if (a.marks) {
         const Ints marks = load_marks(a.marks + row * size + i, size - i);
         score = (marks & int(kPenalised)) == 0 ? score : score < 0.f ? score * rule.penalty : score / rule.penalty;
@@ -73,8 +80,10 @@ template <class T> void pick(const PickArgs& a, int threads) {
     }
     const float most = max_lanes(best);
     int64_t token = size;
-    for (int lane = 0; lane < kLanes; ++lane)
+    for (int lane = 0; lane < kLanes; ++lane) {
       if (best[lane] == most) token = lesser<int64_t>(token, best_token[lane]);
+      if (!finite[lane]) token = kNotFinite;
+    }
     a.tokens[row] = token;
   }
 }

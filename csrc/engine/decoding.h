@@ -4,7 +4,9 @@
 
 #include <array>
 #include <map>
+#include <optional>
 #include <stdexcept>
+#include <utility>
 
 #include "engine/lookup.h"
 #include "engine/plan.h"
@@ -39,11 +41,15 @@ struct SequenceGroup {
   bool stopped = false;
   bool in_step = false;  // it has rows whose tokens are not chosen yet
   int32_t first_row = 0, first_choice = 0;
-  Tokens guesses = {};            // in that step, and not yet judged
-  std::vector<Pair> copies = {};  // from slot, to slot: the keys that reordered beams need before their next step
-  std::vector<float> mass = {};   // [written, sentences]
+  Tokens guesses = {};                // in that step, and not yet judged
+  std::vector<Guess> drafted = {};    // a draft model's guesses for the next step, in place of the look-up's
+  std::optional<Pair> deferred = {};  // the row and choice that give its last token, while that is a placeholder
+  std::vector<Pair> copies = {};      // from slot, to slot: the keys that reordered beams need before their next step
+  std::vector<float> mass = {};       // [written, sentences]
 
   bool ended() const { return stopped || written >= max_new_tokens; }
+  bool waits() const { return in_step || ended(); }
+  bool can_guess() const { return speculates && beams == 1 && !waits() && !deferred; }
   int32_t rows_each() const { return 1 + int32_t(guesses.size()); }
 };
 
@@ -86,13 +92,36 @@ class Decoding {
 
   void allow_guesses(int64_t id) { groups.at(id).speculates = true; }
 
+  const SequenceGroup& at(int64_t id) const { return groups.at(id); }
+
+  // A copy of the groups that can guess, for a draft model to write on. It uses the same slots, and pools nothing.
+  Decoding fork() const {
+    Decoding copy;
+    for (const auto& [id, group] : groups) {
+      if (!group.can_guess() || group.written + 1 == group.max_new_tokens) continue;
+      SequenceGroup& own = copy.groups.emplace(id, group).first->second;
+      own.chosen_outside = true, own.head_set = -1, own.sentences.clear();
+      --own.max_new_tokens;  // the last token is never a row, so it is never guessed
+      copy.sequences += own.sequences.size();
+    }
+    return copy;
+  }
+
+  std::vector<int64_t> ids() const {
+    std::vector<int64_t> all;
+    for (const auto& each : groups) all.push_back(each.first);
+    return all;
+  }
+
+  void offer(int64_t id, std::vector<Guess> guesses) { groups.at(id).drafted = std::move(guesses); }
+
   // Each sequence gets a row for its next token and one for each guess. Rows are numbered from `first_row`.
   // A group that still waits for a token from outside is left out.
   Rows read(int32_t first_row, double least_chance, int64_t spare_rows) {
     guess(least_chance, spare_rows);
     Rows rows;
     for (auto& [id, group] : groups) {
-      if (group.in_step) continue;
+      if (group.waits()) continue;
       Choices& choices = group.chosen_outside ? rows.outside : rows.greedy;
       group.in_step = true;
       group.first_row = first_row + int32_t(rows.tokens.size()), group.first_choice = int32_t(choices.rows.size());
@@ -104,21 +133,43 @@ class Decoding {
     return rows;
   }
 
-  // Takes the token picked for each greedy choice of the last `read`, and the step's mass [rows, width].
-  // Removes and returns the groups that ended.
+  // Lets the next `read` come before this step's `record`, unless the step could guess. Until then each greedy group
+  // ends in a placeholder: a negative token, which counts back from the end of the step's `count` picked tokens.
+  bool defer(int32_t count) {
+    if (could_guess) return false;
+    for (auto& [id, group] : groups) {
+      if (!group.in_step || group.chosen_outside) continue;
+      for (Sequence& sequence : group.sequences) sequence.tokens.push_back(group.first_choice - count);
+      group.deferred = Pair{group.first_row, group.first_choice}, group.in_step = false, ++group.written;
+    }
+    return behind = true;
+  }
+
+  // Takes the token picked for each greedy choice of the oldest step not yet recorded, and its mass [rows, width].
+  // A negative token says that none could be picked, and ends its group. Removes and returns the groups that ended.
   std::map<int64_t, SequenceGroup> record(const int64_t* picked, size_t count, const float* mass, size_t mass_rows, size_t width) {
+    const auto take = [&](SequenceGroup& group, size_t row, size_t choice) {
+      const size_t sentences = group.sentences.size();
+      if (choice >= count) throw std::invalid_argument("there must be one token for each choice");
+      if (sentences && (row >= mass_rows || sentences > width)) throw std::invalid_argument("the mass lacks rows or sentences");
+      if (sentences) group.mass.insert(group.mass.end(), mass + row * width, mass + row * width + sentences);
+      const int32_t token = int32_t(picked[choice]);
+      group.stopped = token < 0 || std::count(group.end_tokens.begin(), group.end_tokens.end(), token);
+      return token;
+    };
+    const bool late = std::exchange(behind, false);
     std::map<int64_t, SequenceGroup> ended;
     for (auto next = groups.begin(); next != groups.end();) {
       const auto current = next++;
       SequenceGroup& group = current->second;
-      for (size_t ahead = 0; group.in_step && !group.chosen_outside && !group.ended(); ++ahead) {
-        const size_t row = group.first_row + ahead, choice = group.first_choice + ahead, sentences = group.sentences.size();
-        if (choice >= count) throw std::invalid_argument("there must be one token for each choice");
-        if (sentences && (row >= mass_rows || sentences > width)) throw std::invalid_argument("the mass lacks rows or sentences");
-        if (sentences) group.mass.insert(group.mass.end(), mass + row * width, mass + row * width + sentences);
-        const int32_t token = int32_t(picked[choice]);
+      if (const auto place = std::exchange(group.deferred, std::nullopt)) {
+        const int32_t token = take(group, (*place)[0], (*place)[1]);
+        for (Sequence& sequence : group.sequences) sequence.tokens.back() = token;
+        group.lookup.append(token);
+      }
+      for (size_t ahead = 0; !late && group.in_step && !group.chosen_outside && !group.ended(); ++ahead) {
+        const int32_t token = take(group, group.first_row + ahead, group.first_choice + ahead);
         accept(group, &token);
-        group.stopped = std::count(group.end_tokens.begin(), group.end_tokens.end(), token);
       }
       if (group.chosen_outside || !group.ended()) continue;
       sequences -= group.sequences.size();
@@ -145,14 +196,21 @@ class Decoding {
  private:
   std::map<int64_t, SequenceGroup> groups;  // oldest first
   int64_t next_id = 0;
+  bool could_guess = false;  // in the last step that was read
+  bool behind = false;       // a step is deferred
 
   // The likeliest guesses of all groups get the spare rows.
   void guess(double least_chance, int64_t spare_rows) {
     std::vector<std::pair<Guess, SequenceGroup*>> offers;
+    could_guess = false;
     for (auto& [id, group] : groups) {
-      if (group.in_step || !group.speculates || group.beams > 1) continue;
-      for (const Guess& guess : group.lookup.guesses(group.max_new_tokens - group.written - 1, least_chance))
-        offers.push_back({guess, &group});
+      std::vector<Guess> own = std::exchange(group.drafted, {});
+      if (!group.speculates || !Lookup::can_exceed(least_chance)) continue;
+      could_guess = true;
+      if (!group.can_guess()) continue;
+      if (own.empty()) own = group.lookup.guesses(group.max_new_tokens - group.written - 1, least_chance);
+      for (const Guess& guess : own)
+        if (guess.chance > least_chance) offers.push_back({guess, &group});
     }
     std::stable_sort(offers.begin(), offers.end(), [](auto& a, auto& b) { return a.first.chance > b.first.chance; });
     for (const auto& [guess, group] : offers) {

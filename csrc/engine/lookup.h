@@ -26,9 +26,11 @@ class Lookup {
 
   void append(int32_t token) { text.push_back(token); }
 
+  static bool can_exceed(double least_chance) { return chance(kLongestMatch) > least_chance; }
+
   // What may come next, as far as all of it has more than `least_chance` of being right.
   std::vector<Guess> guesses(int most, double least_chance) const {
-    if (least_chance >= chance(kLongestMatch)) return {};
+    if (!can_exceed(least_chance)) return {};
     const int size = int(text.size());
     int matched = 0, next = size;
     // Of equal matches the first wins, since summaries draw on the start of a document.

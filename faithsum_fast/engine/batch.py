@@ -23,6 +23,7 @@ class BatchBuilder:
         self.by_head = False  # whether a request needs each head's own mass
         self.decoding: NativeReaders | None = None
         self.decoding_inputs = np.empty((3, 0), np.int64)
+        self.has_placeholders = False  # negative tokens, which stand for those that the last step is still picking
         self.greedy: Choices | None = None
         self.outside: Choices | None = None  # for beam search and callers, who choose from the scores
         self.best_tokens: list[int] = []  # to list for each of those; 0 asks for the whole scores

@@ -1,5 +1,6 @@
 """How much work the engine takes on at once, and how much of that one call may have."""
 
+import os
 from dataclasses import dataclass, field, replace
 from threading import get_ident
 from typing import NamedTuple
@@ -29,19 +30,28 @@ class EngineConfig:
     free_rows: int = 0  # a step of up to this many rows takes as long as reading the weights
     recorded_rows: int = 0  # decoding steps up to this size are recorded and replayed
     kept_slots: int = 0  # that may hold prefixes which no request is using
-    overlap: bool = False  # run the recipes' Python while the device works on a step
+    overlap: bool = False  # run the recipes' Python and plan the next step while the device works on one
     after_oom: bool = False  # memory ran out, so `batch_size` binds every call and the pool takes no spare room
 
     @classmethod
-    def of(cls, model: Model) -> "EngineConfig":
-        kept_slots = min(KEPT_TOKENS, KEPT_BYTES // Footprint.of(model).slot_bytes)
+    def of(cls, model: Model, draft: Model | None = None) -> "EngineConfig":
+        slot_bytes = sum(Footprint.of(each).slot_bytes for each in (model, draft) if each)
+        kept_slots = min(KEPT_TOKENS, KEPT_BYTES // slot_bytes)
         return replace(cls.usual(model.device.type), free_rows=free_rows(model.device), kept_slots=kept_slots)
 
     @classmethod
     def usual(cls, device_type: str) -> "EngineConfig":
         if device_type == "cuda":
-            return cls(1024, step_tokens=8192, logit_rows=1024, overhead_rows=64, recorded_rows=512, overlap=True)
+            if (graphs := os.environ.get("FAITHSUM_GRAPHS") or "1") not in ("0", "1"):
+                raise FaithsumError(f"FAITHSUM_GRAPHS must be 0 or 1, not {graphs!r}")
+            recorded = 512 * int(graphs)
+            return cls(1024, step_tokens=8192, logit_rows=1024, overhead_rows=64, recorded_rows=recorded, overlap=True)
         return cls(32, step_tokens=1056, logit_rows=96, overhead_rows=4, recorded_rows=96)
+
+    def for_draft(self) -> "EngineConfig":
+        """A draft model's pass has at most the free rows, and as many again to catch up."""
+        rows = 2 * self.free_rows
+        return replace(self, logit_rows=min(self.logit_rows, rows), recorded_rows=min(self.recorded_rows, rows))
 
     def speculation(self, rows: int) -> Speculation:
         """For a step that has this many rows without guesses."""

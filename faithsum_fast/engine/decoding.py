@@ -2,6 +2,8 @@
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,11 +11,12 @@ import torch
 
 from faithsum_fast.engine.batch import BatchBuilder, StepOutput
 from faithsum_fast.engine.config import Speculation
-from faithsum_fast.engine.requests import Generation, Move, Rule
+from faithsum_fast.engine.requests import Generation, Move, NotFiniteError, Rule
 from faithsum_fast.engine.sampler import Choices
 from faithsum_fast.engine.sequence import SequenceGroup
 from faithsum_fast.ops.attention_plan import HeadSets, NativeReaders
 from faithsum_fast.ops.backend import native
+from faithsum_fast.ops.vocabulary import NOT_FINITE
 
 _NO_MASS = np.zeros((1, 1), np.float32)
 
@@ -81,6 +84,16 @@ class Decoding:
             self.state.remove(group.id)
             self._forget(group.id)
 
+    def fork(self, best: int) -> tuple["Decoding", list[SequenceGroup]]:
+        """A copy of the groups that can guess, for a draft model to write on. Each is its own owner there."""
+        fork = copy(self)
+        fork.state, fork._head_sets = self.state.fork(), _Numbering(torch.equal, torch.zeros_like)
+        fork._rules = copy(self._rules)
+        fork._rules.values = [replace(rule, dola_layers=()) for rule in self._rules.values]  # it has other layers
+        groups = [copy(self._members[key][0]) for key in fork.state.ids()]
+        fork._members = {group.id: (group, group, best, 0, -1) for group in groups if group.id is not None}
+        return fork, groups
+
     def follow(self, group: SequenceGroup, moves: Sequence[Move]) -> bool:
         """Takes tokens chosen outside. True if they were guessed, so that the next choice is in the same step."""
         return self.state.follow(group.id, moves)
@@ -101,7 +114,7 @@ class Decoding:
             batch.add_cross(group.source, place.rows)
         return list(owners)
 
-    def record(self, output: StepOutput) -> Iterator[tuple[Any, Generation]]:
+    def record(self, output: StepOutput) -> Iterator[tuple[Any, Generation | Exception]]:
         """Yields the greedy generations that have ended, each with its owner."""
         mass = _NO_MASS if output.mass is None else output.mass.numpy()
         for key, tokens, stopped, own in (
@@ -109,7 +122,8 @@ class Decoding:
         ):
             group, owner = self._forget(key)
             pooled = torch.from_numpy(own).view(len(tokens), len(own) // len(tokens)) if group.request.pooling else None
-            yield owner, Generation(tokens, "stop" if stopped else "length", pooled)
+            generation = Generation(tokens, "stop" if stopped else "length", pooled)
+            yield owner, NotFiniteError() if tokens[-1] == NOT_FINITE else generation
 
     def _forget(self, key: int) -> tuple[SequenceGroup, Any]:
         group, owner, _, rule, head_set = self._members.pop(key)

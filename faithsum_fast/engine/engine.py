@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from faithsum_fast.engine.batch import BatchBuilder
+from faithsum_fast.engine.batch import BatchBuilder, StepOutput
 from faithsum_fast.engine.config import EngineConfig, Quota
+from faithsum_fast.engine.drafting import Drafter, DraftModel
 from faithsum_fast.engine.oom import Backoff, is_out_of_memory
 from faithsum_fast.engine.recipes import RecipeQueue, RecipeState
 from faithsum_fast.engine.requests import Recipe, Result
@@ -36,16 +37,17 @@ class Engine(SharedLoop):
 
     before_step: Callable[[BatchBuilder], None] | None = None  # for profilers
 
-    def __init__(self, model: Model, config: EngineConfig | None = None) -> None:
+    def __init__(self, model: Model, config: EngineConfig | None = None, draft: DraftModel | None = None) -> None:
         super().__init__()
-        self.model, self.config = model, config or EngineConfig.of(model)
+        self.model, self.draft = model, draft
+        self.config = config or EngineConfig.of(model, draft.model if draft else None)
         self._backoff, self._quotas, self._held_steps = Backoff(self.config), set[Quota](), 0
-        self.scheduler, self.runner = Scheduler(self.config), ModelRunner(model, self.config)
+        self._set_up(self.config)
         self._recipes = RecipeQueue(model.config, self.scheduler)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts with an empty cache."""
-        return Engine, (self.model,)
+        return Engine, (self.model, None, self.draft)
 
     def quota(
         self,
@@ -57,9 +59,12 @@ class Engine(SharedLoop):
         """For one call. `memory` is in bytes, the weights included, and by default most of the device's."""
         model, config, footprint = self.model, self.config, Footprint.of(self.model)
         held = model.weight_bytes + self.runner.pool.resident_slots * footprint.slot_bytes
-        total, others = Budget.of(memory).resolve(model.device, held)
-        tokens = footprint.cache_tokens(total, others, config.step_tokens, config.logit_rows, new_tokens)
-        return Quota(batch_size or config.batch_size, tokens, speculate, footprint.slot_bytes)
+        more, drafted = {"graphs": footprint.graph_bytes(config.recorded_rows) if footprint.on_gpu else 0}, 0
+        if drafter := self.drafter:
+            held, drafted, more["draft model"] = held + drafter.held_bytes, drafter.slot_bytes, drafter.fixed_bytes
+        total, others = Budget.of(memory).counting(more).resolve(model.device, held)
+        tokens = footprint.cache_tokens(total, others, config.step_tokens, config.logit_rows, new_tokens, drafted)
+        return Quota(batch_size or config.batch_size, tokens, speculate, footprint.slot_bytes + drafted)
 
     def submit(self, recipe: Recipe[Result], quota: Quota) -> Future[Result]:
         handle: Future[Result] = Future()
@@ -123,20 +128,38 @@ class Engine(SharedLoop):
         self._held_steps = self._held_steps + 1 if recipes.calls else 0
         if recipes.calls and (len(recipes.calls) >= scheduler.active or self._held_steps > MOST_HELD_STEPS):
             return self._run_calls()
+        most_slots, behind = max((quota.cache_tokens for quota in self._quotas), default=0), self._deferred is not None
+        if self.drafter:
+            self.drafter.guess(scheduler, most_slots)
         if batch := scheduler.schedule():
-            if self.before_step:
-                self.before_step(batch)
-            most_slots = max(quota.cache_tokens for quota in self._quotas)
-            collect = self.runner.run(batch, scheduler.cache.slots.top, most_slots)
-            if scheduler.config.overlap:
-                self._work_ahead()
-            scheduler.record(collect())
+            batch.has_placeholders = behind
+            self._run(batch, most_slots)
+        elif behind:
+            self._record_deferred()
         elif recipes.calls:
             return self._run_calls()
         recipes.finished(scheduler.take_finished())
         if batch and scheduler.config.overlap and scheduler.active:
             return True  # the recipes hear their results while the device works on the next step
-        return recipes.resume_ready() or bool(batch)
+        return recipes.resume_ready() or bool(batch) or behind
+
+    def _run(self, batch: BatchBuilder, most_slots: int) -> None:
+        scheduler = self.scheduler
+        if self.before_step:
+            self.before_step(batch)
+        collect = self.runner.run(batch, scheduler.cache.slots.top, most_slots)
+        if scheduler.config.overlap:
+            self._work_ahead()
+        self._record_deferred()
+        if scheduler.config.overlap and scheduler.defer(batch):
+            self._deferred = collect
+        else:
+            scheduler.record(collect())
+
+    def _record_deferred(self) -> None:
+        if collect := self._deferred:
+            self._deferred = None
+            self.scheduler.record_greedy(collect())
 
     def _work_ahead(self) -> None:
         """Gets the next step's requests ready."""
@@ -164,12 +187,16 @@ class Engine(SharedLoop):
             alone = "the device ran out of memory on this input alone: free some, or use a smaller model or dtype"
             self._recipes.resume(state, FaithsumError(f"{alone} ({cause})"))
 
-    def _restart(self) -> None:
-        config = self._backoff.config
+    def _set_up(self, config: EngineConfig) -> None:
         self.scheduler, self.runner = Scheduler(config), ModelRunner(self.model, config)
+        self.drafter = Drafter(self.draft.model, self.model, config) if self.draft else None
+        self._deferred: Callable[[], StepOutput] | None = None  # collects the last step, once the next has started
+
+    def _restart(self) -> None:
+        self._set_up(self._backoff.config)
         self._recipes.restart(self.scheduler)
         if self.model.device.type == "cuda":
-            free_graph_memory(self.model.device)
+            free_graph_memory()
 
     def _add(self, state: RecipeState) -> None:
         if state.quota.closed:
@@ -189,6 +216,7 @@ class Engine(SharedLoop):
         was_last = self._quotas == {quota}
         self._quotas.discard(quota)
         if was_last:
+            self._record_deferred()
             self._backoff.reset()
             self._shrink(min(self.config.kept_slots, quota.cache_tokens))
             native.release_threads()  # the next call may come from another thread, which has a team of its own
@@ -202,5 +230,7 @@ class Engine(SharedLoop):
         self.scheduler.cache.evict(slots)
         try:
             self.runner.shrink(slots)
+            if self.drafter:
+                self.drafter.shrink(slots)
         except torch.OutOfMemoryError:  # a GPU's smaller pool is allocated before the larger one is freed
             self._restart()

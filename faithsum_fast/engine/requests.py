@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from faithsum_fast.errors import FaithsumError
 from faithsum_fast.ops.attention_plan import Pooling
 
 
@@ -136,6 +137,11 @@ Result = TypeVar("Result")
 # Score, the mass [continuation, sentences] or the log-odds [continuation]; for Call, its items' results.
 # A request that cannot run is raised in it.
 Recipe = Generator[Sequence[Request], list[Any], Result]
+
+
+class NotFiniteError(FaithsumError):
+    def __str__(self) -> str:
+        return "the model's output is not finite, as when float16 overflows: try `--dtype` bfloat16 or float32"
 
 
 class Finished(NamedTuple):

@@ -5,13 +5,14 @@ from contextlib import contextmanager
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from faithsum_fast.engine.batch import BatchBuilder, StepOutput
 from faithsum_fast.engine.config import EngineConfig
-from faithsum_fast.engine.replay import Recordings
+from faithsum_fast.engine.replay import Recordings, Step
 from faithsum_fast.engine.sampler import Sampler, log_odds
 from faithsum_fast.kvcache.pool import KVPool
-from faithsum_fast.models.base import Cross, ForwardBatch, Model
+from faithsum_fast.models.base import Cross, Model
 from faithsum_fast.ops.attention_plan import AttentionPlan, NativeReaders, Reader
 from faithsum_fast.ops.buffers import BufferPool
 from faithsum_fast.ops.layer_steps import Slots
@@ -23,11 +24,15 @@ class ModelRunner:
     def __init__(self, model: Model, config: EngineConfig) -> None:
         self._model, self.config, self.pool = model, config, KVPool(model)
         self._buffers, self._recordings = BufferPool(), Recordings(model, config.recorded_rows)
+        self._picked: Tensor | None = None  # the last step's tokens, for the placeholders of the next
+        self._arrived = torch.cuda.Event() if model.device.type == "cuda" else None  # that step's output, on the host
 
     def run(self, batch: BatchBuilder, slots: int, most_slots: int) -> Callable[[], StepOutput]:
         """Starts a step in the pool's first `slots`, and never waits for the device. Returns what does wait."""
         model, pool, logit_rows = self._model, self.pool, self.config.logit_rows
         with self.on_device():
+            if self._arrived:  # another thread, with a stream of its own, may have started the last step
+                self._arrived.wait(torch.cuda.current_stream(model.device))
             pool.reserve(slots, most_slots, generous=not self.config.after_oom)
             self._recordings.follow(pool.capacity)
             if batch.new_sources:
@@ -38,18 +43,26 @@ class ModelRunner:
                 return StepOutput
             ran, hidden = self._recordings.forward(planned)
             logits = partial(model.step_logits, ran, hidden)
-            sampler = Sampler(model, logits, ran.early, logit_rows)
-            tokens = None if batch.greedy is None else sampler.tokens(batch.greedy)
+            sampler = Sampler(model, logits, ran.early, logit_rows, planned.awaited)
+            tokens, count = None, 0 if batch.greedy is None else len(batch.greedy.pairs)
+            if batch.greedy is not None:
+                tokens = sampler.tokens(batch.greedy) if ran.picked is None else ran.picked[:count]
+                self._picked = tokens.clamp(min=0) if self.config.overlap else None  # NOT_FINITE is no token
+            tokens, mass = self._download(tokens), self._download(ran.mass)
+            if arrived := self._arrived:
+                arrived = self._arrived = torch.cuda.current_stream(model.device).record_event()
 
         @self.on_device()
         def collect() -> StepOutput:
+            if arrived and planned.reads:
+                arrived.synchronize()
             return StepOutput(
                 tokens=None if tokens is None else tokens.cpu(),
                 picks=() if batch.outside is None else sampler.picks(batch.outside, batch.best_tokens),
                 log_odds=log_odds(logits, list(batch.targets), list(batch.targets.values()), logit_rows)
                 if batch.targets
                 else None,
-                mass=None if ran.mass is None else ran.mass.cpu(),
+                mass=None if mass is None else mass.cpu(),
                 by_head=ran.by_head,
                 gates=None if ran.cross is None or ran.cross.gates is None else ran.cross.gates.tolist(),
             )
@@ -68,7 +81,13 @@ class ModelRunner:
         with torch.inference_mode(), self._buffers.in_use():
             yield
 
-    def _forward_batch(self, batch: BatchBuilder) -> ForwardBatch | None:
+    def _download(self, tensor: Tensor | None) -> Tensor | None:
+        """Queues a copy, so that the next step neither overwrites the tensor nor has to end before it is read."""
+        if tensor is not None and tensor.is_cuda:
+            return tensor.to("cpu", non_blocking=True)
+        return tensor.clone() if tensor is not None and self.config.overlap else tensor
+
+    def _forward_batch(self, batch: BatchBuilder) -> Step | None:
         """None if encoding sources was all there was to do."""
         config, device, (tokens, positions, slots) = self._model.config, self._model.device, batch.inputs()
         if not len(tokens):
@@ -80,7 +99,9 @@ class ModelRunner:
 
         cross, choices = plan([reader for _, reader in batch.cross]), batch.greedy or batch.outside
         sources = [source for source, reader in batch.cross for _ in range(reader.queries)]
-        return ForwardBatch(
+        # A graph holds the logits of all its rows at once.
+        in_graph = batch.greedy and batch.greedy.fixed and len(tokens) <= self.config.logit_rows
+        return Step(
             tokens=torch.from_numpy(tokens),
             positions=torch.from_numpy(positions),
             slots=Slots(slots, device),
@@ -91,4 +112,6 @@ class ModelRunner:
             early_layers={layer for rule in choices.rules for layer in rule.dola_layers} if choices else (),
             cross=Cross(cross, sources) if cross else None,
             by_head=[] if batch.by_head else None,
+            awaited=self._picked if batch.has_placeholders else None,
+            choices=batch.greedy if in_graph else None,
         )

@@ -13,7 +13,16 @@ from faithsum_fast.engine.requests import Rule
 from faithsum_fast.models.base import Model
 from faithsum_fast.ops.backend import upload
 from faithsum_fast.ops.buffers import output_like
-from faithsum_fast.ops.vocabulary import BANNED, NO_ROW, PENALISED, Pairs, PickRule, contrast_and_pick, divergence
+from faithsum_fast.ops.vocabulary import (
+    BANNED,
+    NO_ROW,
+    NOT_FINITE,
+    PENALISED,
+    Pairs,
+    PickRule,
+    contrast_and_pick,
+    divergence,
+)
 
 DOLA_LOG_CUTOFF = math.log(0.1)
 RUN = 64  # tokens
@@ -24,7 +33,7 @@ Logits = Callable[[np.ndarray], Tensor]  # from rows of a step to their logits, 
 class Picked(NamedTuple):
     """What a choice that is made outside the engine gets: the best tokens, or else all scores and the raw logits."""
 
-    best: Sequence[tuple[float, int]]  # (score, token), best first; at least as many as were asked for
+    best: Sequence[tuple[float, int]]  # (score, token), best first; none if the logits are not finite
     scores: Tensor | None = None  # [vocabulary]
     logits: Tensor | None = None
 
@@ -37,6 +46,23 @@ class Choices(NamedTuple):
     kinds: np.ndarray  # [choices]: which of the rules
     penalised: np.ndarray  # [any, 2]: a choice and a token, in order of choice
     banned: np.ndarray
+
+    @property
+    def fixed(self) -> bool:
+        """Whether `pick_rules` is all that the rules say, so that nothing in them depends on the logits."""
+        return not any(rule.dola_layers or rule.adaptive for rule in self.rules)
+
+    def pick_rules(self) -> np.ndarray:
+        """[choices, 5] fp32"""
+        table = np.array([[_pick_rule(rule, False), _pick_rule(rule, True)] for rule in self.rules], np.float32)
+        return table[self.kinds, (self.pairs[:, 1] != NO_ROW).astype(int)]
+
+    def marked(self, vocabulary: int) -> np.ndarray:
+        """[any, 3]: a choice, a token and its mark. An end token may lie outside the vocabulary, and is left out."""
+        listed = np.concatenate([self.penalised, self.banned])
+        marks = np.repeat(np.array([PENALISED, BANNED], listed.dtype), [len(self.penalised), len(self.banned)])
+        inside = (listed[:, 1] < vocabulary) & ((listed[:, 1] >= 0) | (marks == PENALISED))
+        return np.column_stack([listed, marks])[inside]
 
     def groups(self, logit_rows: int) -> Iterator["Choices"]:
         """Parts that each need about `logit_rows` rows of logits, to bound their memory."""
@@ -53,8 +79,11 @@ class Choices(NamedTuple):
 class Sampler:
     """Picks tokens from one step's rows. It computes their logits a few at a time, and keeps none."""
 
-    def __init__(self, model: Model, logits: Logits, early: Mapping[int, Tensor], logit_rows: int) -> None:
+    def __init__(
+        self, model: Model, logits: Logits, early: Mapping[int, Tensor], logit_rows: int, awaited: Tensor | None
+    ) -> None:
         self._model, self._logits, self._early, self._logit_rows = model, logits, early, logit_rows
+        self._awaited = awaited
 
     def tokens(self, choices: Choices) -> Tensor:
         """[choices], on the device. Nothing here waits for it."""
@@ -64,11 +93,13 @@ class Sampler:
         """For each choice, that many of its best tokens, or at 0 all its scores."""
         picks: list[Picked] = []
         for group in choices.groups(self._logit_rows):
-            _, scores, logits, rows = self._pick(group, True)
+            tokens, scores, logits, rows = self._pick(group, True)
             assert scores is not None
             counts = best_tokens[len(picks) : len(picks) + len(rows)]
             best = _best(scores, max(counts)) if any(counts) else ()
-            picks += [Picked(best[i]) if n else Picked((), scores[i], logits[rows[i]]) for i, n in enumerate(counts)]
+            for i, token in enumerate(tokens.tolist()):
+                listed = best[i] if counts[i] and token != NOT_FINITE else ()
+                picks.append(Picked(listed) if counts[i] else Picked((), scores[i], logits[rows[i]]))
         return picks
 
     def _pick(self, choices: Choices, keep_scores: bool) -> tuple[Tensor, Tensor | None, Tensor, np.ndarray]:
@@ -76,9 +107,7 @@ class Sampler:
         device, needed = self._model.device, choices.pairs != NO_ROW
         logits = self._logits(choices.pairs[needed])
         local = np.where(needed, needed.cumsum().reshape(-1, 2) - 1, NO_ROW)
-        pairs = Pairs(local, device)
-        table = np.array([[_pick_rule(rule, False), _pick_rule(rule, True)] for rule in choices.rules], np.float32)
-        rules = upload(table[choices.kinds, needed[:, 1].astype(int)], device)
+        pairs, rules, marks = Pairs(local, device), upload(choices.pick_rules(), device), None
         for kind, rule in enumerate(choices.rules):
             if not (rule.dola_layers or rule.adaptive) or not len(own := np.flatnonzero(choices.kinds == kind)):
                 continue
@@ -89,7 +118,10 @@ class Sampler:
             else:
                 alpha = torch.maximum(rules[index, 1], divergence(logits, Pairs(local[own], device)))
                 rules[index, :2] = torch.stack([1 + alpha, alpha], 1)
-        return *contrast_and_pick(logits, pairs, rules, _marks(choices, logits), keep_scores), logits, local[:, 0]
+        if len(choices.penalised) or len(choices.banned):
+            marked = filled(upload(choices.marked(logits.shape[1]), device), self._awaited)
+            marks = marks_of(marked, len(local), logits)
+        return *contrast_and_pick(logits, pairs, rules, marks, keep_scores), logits, local[:, 0]
 
     def _add_early(
         self, logits: Tensor, own_rows: np.ndarray, step_rows: np.ndarray, layers: Sequence[int]
@@ -123,16 +155,18 @@ def _pick_rule(rule: Rule, contrasted: bool) -> PickRule:
     return PickRule(penalty=rule.penalty, normalise=rule.log_probabilities)
 
 
-def _marks(choices: Choices, logits: Tensor) -> Tensor | None:
-    """[choices, vocabulary] uint8, or None if no token is marked."""
-    marks, vocabulary = None, logits.shape[1]
-    for mark, listed in ((PENALISED, choices.penalised), (BANNED, choices.banned)):
-        owners, tokens = listed[(listed[:, 1] >= 0) & (listed[:, 1] < vocabulary)].astype(np.int64).T
-        if len(owners):
-            if marks is None:
-                marks = output_like(logits, (len(choices.pairs), vocabulary), torch.uint8).zero_()
-            marks.view(-1).index_fill_(0, upload(owners * vocabulary + tokens, logits.device), mark)
-    return marks
+def filled(numbers: Tensor, awaited: Tensor | None) -> Tensor:
+    """Replaces each placeholder, a negative number, by its token among those that the host still awaits."""
+    return numbers if awaited is None else torch.where(numbers < 0, awaited[numbers.clamp(max=0)], numbers)
+
+
+def marks_of(marked: Tensor, choices: int, logits: Tensor) -> Tensor:
+    """[choices, vocabulary] uint8, from the rows of `Choices.marked`. A row of zeros is padding."""
+    size, (owners, tokens, kinds) = choices * logits.shape[1], marked.long().T
+    marks, places = output_like(logits, (size + 1,), torch.uint8).zero_(), owners * logits.shape[1] + tokens
+    for mark in (PENALISED, BANNED):  # rows with another mark all write to the spare last byte
+        marks.index_fill_(0, torch.where(kinds == mark, places, size), mark)
+    return marks[:size].view(choices, -1)
 
 
 def log_odds(logits_of: Logits, rows: Sequence[int], targets: Sequence[int], logit_rows: int) -> Tensor:

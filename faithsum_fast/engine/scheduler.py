@@ -2,11 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 
 from faithsum_fast.engine.batch import BatchBuilder, StepOutput
 from faithsum_fast.engine.config import EngineConfig
 from faithsum_fast.engine.decoding import Decoding
 from faithsum_fast.engine.oom import is_out_of_memory
+from faithsum_fast.engine.requests import NotFiniteError
 from faithsum_fast.engine.states import LockstepState, RequestState
 from faithsum_fast.kvcache.radix import Lease, RadixCache
 
@@ -31,6 +33,11 @@ class Scheduler:
     @property
     def active(self) -> int:
         return len(self._running) + len(self._decoding)
+
+    @property
+    def rows(self) -> int:
+        """That are ready for a step, without guesses."""
+        return self.decoding.state.sequences + sum(len(each.sequences) + _backlog(each) for each in self._running)
 
     @property
     def waiting_tokens(self) -> int:
@@ -82,9 +89,8 @@ class Scheduler:
 
     def schedule(self) -> BatchBuilder:
         """A row for every decoding sequence and its guesses, and as much scoring and prefill as there is room for."""
-        decoding_rows, self._in_step = self.decoding.state.sequences, []
-        rows = decoding_rows + sum(len(request.sequences) + _backlog(request) for request in self._running)
-        batch = BatchBuilder(self.config.step_tokens - decoding_rows)
+        rows, self._in_step = self.rows, []
+        batch = BatchBuilder(self.config.step_tokens - self.decoding.state.sequences)
         for request in list(self._running):
             if not all(map(batch.add_prefill, request.sequences)):
                 break
@@ -103,6 +109,18 @@ class Scheduler:
             if request in self._running or request in self._decoding:  # it may have been removed since
                 self._update(request, request.record, output, self.decoding)
         self._in_step = []
+        self.record_greedy(output)
+
+    def defer(self, batch: BatchBuilder) -> bool:
+        """Whether the next batch may be scheduled before this one's output goes to `record_greedy`.
+
+        It may not if Python chooses from that output, or if the next one should guess from it.
+        """
+        if batch.greedy is None or self._in_step or not self._decoding:
+            return False
+        return self.decoding.state.defer(len(batch.greedy.pairs))
+
+    def record_greedy(self, output: StepOutput) -> None:
         for request, generation in self.decoding.record(output):
             self._update(request, request.finish, generation)
 
@@ -124,7 +142,14 @@ class Scheduler:
             if is_out_of_memory(error):
                 raise
             request.finish(error)
-        if request.done:
+        if isinstance(request.result, NotFiniteError) and not request.isolated:
+            # Attention multiplies later tokens' values by 0, which keeps a NaN. So one may have come from a wrong
+            # guess, or from another request by way of a shared prefix.
+            self.remove(request)
+            request.isolated = True
+            request.start()
+            self._continuing.appendleft(request)
+        elif request.done:
             self.remove(request)
             self._finished.append(request)
         elif isinstance(request, LockstepState) and request.questions:
@@ -133,10 +158,11 @@ class Scheduler:
     def _attach(self, request: RequestState) -> bool:
         """Leases all the request's sequences or none. A new recipe leaves room for the second passes of others."""
         attached, end = [], request.quota.cache_tokens
-        for sequence in request.sequences:
-            if not sequence.attach(self.cache, end):
-                break
-            attached.append(sequence)
+        with self.cache.apart() if request.isolated else nullcontext():
+            for sequence in request.sequences:
+                if not sequence.attach(self.cache, end):
+                    break
+                attached.append(sequence)
         room = 2 * sum(each.length for each in attached) if self.active and request.owner not in self._pins else 0
         if len(attached) == len(request.sequences) and (not room or self.cache.held + room <= end):
             self._pins.setdefault(request.owner, [])

@@ -1,5 +1,6 @@
 """Requests in progress: what each kind puts into a step, and what it takes from the output."""
 
+import math
 from collections import abc, deque
 from typing import Any
 
@@ -10,7 +11,7 @@ from faithsum_fast.engine.batch import BatchBuilder, StepOutput
 from faithsum_fast.engine.beams import Beams
 from faithsum_fast.engine.config import Quota
 from faithsum_fast.engine.decoding import Decoding
-from faithsum_fast.engine.requests import Generate, Generation, Lockstep, Score, Search
+from faithsum_fast.engine.requests import Generate, Generation, Lockstep, NotFiniteError, Score, Search
 from faithsum_fast.engine.sampler import Picked
 from faithsum_fast.engine.sequence import Sequence, SequenceGroup, SourceSequence, check_fit
 from faithsum_fast.errors import FaithsumError
@@ -24,11 +25,17 @@ class RequestState:
     groups: abc.Sequence[SequenceGroup] = ()
     sequences: abc.Sequence[Sequence] = ()
     done = False
+    isolated = False  # it shares no keys with other requests, and makes no guesses
     result: Any = None
 
     def __init__(self, request: Any, owner: abc.Hashable, quota: Quota, config: ModelConfig) -> None:
         self.request, self.owner, self.quota, self.config = request, owner, quota, config
-        self._set_up(request)
+        self.start()
+
+    def start(self) -> None:
+        """From the beginning, also if it has run before."""
+        self.done, self.result, self.sequences = False, None, ()
+        self._set_up(self.request)
         self.sequences = self.sequences or [sequence for group in self.groups for sequence in group.sequences]
 
     def _set_up(self, request: Any) -> None:
@@ -53,7 +60,7 @@ class GenerateState(RequestState):
             raise self.quota.refusal(tokens)
 
     def join(self, batch: BatchBuilder, decoding: Decoding) -> None:
-        decoding.add(self.groups[0], self, self.quota.speculate)
+        decoding.add(self.groups[0], self, self.quota.speculate and not self.isolated)
 
 
 class SearchState(RequestState):
@@ -73,6 +80,8 @@ class SearchState(RequestState):
 
     def record(self, output: StepOutput, decoding: Decoding) -> None:
         (group,), search, request, self._written = self.groups, self.request, self.request.generate, self._written + 1
+        if not all(each.best for each in output.picks[group.choices]):
+            raise NotFiniteError()
         if request.pooling and output.mass is not None:
             self._mass.append(output.mass[group.rows, : len(request.pooling.sentences)].clone())
         if output.gates is not None:
@@ -173,7 +182,8 @@ class ScoreState(RequestState):
             assert found is not None
             self._parts.append(found[own].clone())
         if self._text.computed == self._text.length:
-            self.finish(torch.cat(self._parts))
+            result = torch.cat(self._parts)
+            self.finish(result if (result < math.inf).all() else NotFiniteError())
 
 
 STATES = {Generate: GenerateState, Search: SearchState, Lockstep: LockstepState, Score: ScoreState}

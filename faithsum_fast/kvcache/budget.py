@@ -23,6 +23,7 @@ RUNTIME = "Python and torch"
 SENTENCE_TOKENS = 16  # a short sentence, for counting sums before the text is known
 TEXT_BYTES = 1100  # for a token of a document: its ids, offsets and tokenizer's records in every prompt
 FIRST_USE_BYTES = 48 * 2**20  # library code and thread stacks that the first step touches
+SPARE_GRAPH_BYTES = 2**28  # for the graphs themselves, and blocks that a larger graph cannot reuse
 
 Sizes = dict[str, int]  # bytes, by what holds them
 
@@ -127,12 +128,19 @@ class Footprint:
             "logits": 8 * logit_rows * config.vocabulary,
         }
 
-    def cache_tokens(self, total: int, others: Sizes, step_tokens: int, logit_rows: int, new_tokens: int) -> int:
+    def graph_bytes(self, rows: int) -> int:
+        """What CUDA graphs of up to so many rows may hold. They cannot use the memory of other steps."""
+        return sum(self.parts(0, rows, rows, 0).values()) - self.weights + SPARE_GRAPH_BYTES if rows else 0
+
+    def cache_tokens(
+        self, total: int, others: Sizes, step_tokens: int, logit_rows: int, new_tokens: int, draft_slot_bytes: int = 0
+    ) -> int:
         """The most that fit in the total."""
 
         def needs(tokens: int) -> Sizes:
             growing = {"growing the cache": tokens * self.slot_bytes // self.config.layers}  # one layer is held twice
-            return others | self.parts(tokens, step_tokens, logit_rows, new_tokens) | growing
+            drafting = {"draft model's cache": tokens * draft_slot_bytes}
+            return others | self.parts(tokens, step_tokens, logit_rows, new_tokens) | growing | drafting
 
         refuse_past(total, needs(1), "the cache", "use a smaller model or dtype")
         low, high = 1, MOST_SLOTS

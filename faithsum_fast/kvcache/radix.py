@@ -1,6 +1,7 @@
 """Decides which slot holds which token's keys and values. It holds no tensors."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from faithsum_fast.kvcache.slots import LEAST_EXTENT, Extent, FreeSlots
@@ -80,6 +81,13 @@ class RadixCache:
                 lease.private.append((slot + len(tokens), length - len(tokens)))
         extents = [(node.slot, len(node.tokens)) for node in leaf.path()][::-1] + lease.private
         return Lease(_joined(extents, origin), leaf, lease.private)
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """The leases taken inside share only with each other, and nothing cached so far is ever matched again."""
+        self._roots = {}
+        yield
+        self._roots = {}
 
     def release_private(self, lease: Lease) -> None:
         """Frees the private slots. The shared tokens stay held until `release`."""

@@ -5,14 +5,12 @@ before another of them runs.
 """
 
 import gc
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
 from threading import Lock
 from typing import Any
-from weakref import finalize
 
 import torch
 from torch import Tensor
@@ -21,12 +19,14 @@ from faithsum_fast.ops.buffers import BufferPool
 
 Forward = Callable[[], Tensor]
 CAPTURE_BYTES = 2**31  # to have free for a graph's working memory
+DRIVER_BYTES = 2**21  # assumed for the driver's own copy of a graph, which torch does not count
 
 _tape: ContextVar[list[Callable[[], Any]] | None] = ContextVar("tape", default=None)
 _capturing = Lock()  # captures share a stream
-# torch frees a graph's memory pool only when it is short of memory, and never during a capture. So a recorder takes
-# over the pool of an earlier one, which its first graph keeps alive.
-_idle_pools: dict[torch.device, list[Any]] = defaultdict(list)
+
+
+class CaptureError(RuntimeError):
+    """A graph could not be made. None of its work has run."""
 
 
 def perform(function: Callable[..., Any], *args: Any) -> None:
@@ -68,11 +68,12 @@ def _capture_stream(device: torch.device) -> Any:
 
 
 @contextmanager
-def _ready_to_capture(device: torch.device) -> Iterator[None]:
+def _ready_to_capture(device: torch.device, first: bool) -> Iterator[None]:
     """Sets up what cannot be set up during a capture. Unlike torch.cuda.graph, it does not wait for the device."""
     with _capturing, torch.cuda.device(device):
         torch.cuda.current_blas_handle()  # each thread makes its own
-        if torch.cuda.mem_get_info(device)[0] < CAPTURE_BYTES:
+        # torch frees neither its cache nor the pools of dead graphs during a capture, even if memory runs out.
+        if first or torch.cuda.mem_get_info(device)[0] < CAPTURE_BYTES:
             torch.cuda.empty_cache()
         collecting = gc.isenabled()
         gc.disable()  # collecting an old graph would end the capture
@@ -84,33 +85,39 @@ def _ready_to_capture(device: torch.device) -> Iterator[None]:
                 gc.enable()
 
 
-def free_graph_memory(device: torch.device) -> None:
-    """Gives the device back what the graphs of recorders that are gone still hold."""
+def free_graph_memory() -> None:
+    """Gives the device back what graphs that are gone still hold."""
     with _capturing:
-        _idle_pools[device].clear()
         torch.cuda.empty_cache()
 
 
 class GraphRecorder:
-    """Records passes on a GPU as CUDA graphs. It owns the memory pool that they share."""
+    """Records passes on a GPU as CUDA graphs. It owns the memory pool that they share, and counts its `nbytes`."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        with _capturing:
-            self._first = [_idle_pools[device].pop()] if _idle_pools[device] else []
-        finalize(self, _idle_pools[device].extend, self._first)
+        self._device, self.nbytes = device, 0
+        self._first: Any = None  # keeps the pool alive
+
+    def release(self) -> None:
+        """Gives back the pool, once all that repeats its passes has been dropped."""
+        self._first, self.nbytes = None, 0
+        free_graph_memory()
 
     def __call__(self, forward: Forward) -> tuple[Tensor, Forward]:
         """Runs the pass. Returns its result, and what repeats it."""
-        graph = torch.cuda.CUDAGraph()
-        with _ready_to_capture(self._device):
-            graph.capture_begin(self._first[0].pool() if self._first else None, capture_error_mode="thread_local")
-            try:
-                result = forward()
-            finally:
-                graph.capture_end()
-        if not self._first:
-            self._first.append(graph)
+        try:
+            graph = torch.cuda.CUDAGraph()
+            with _ready_to_capture(self._device, self._first is None):
+                reserved = torch.cuda.memory_reserved(self._device)
+                graph.capture_begin(self._first and self._first.pool(), capture_error_mode="thread_local")
+                try:
+                    result = forward()
+                finally:
+                    graph.capture_end()
+        except Exception as error:  # ending a broken capture raises too, and hides the cause
+            raise CaptureError(str(error.__context__ or error).partition("\n")[0]) from error
+        self._first = self._first or graph
+        self.nbytes += max(0, torch.cuda.memory_reserved(self._device) - reserved) + DRIVER_BYTES
 
         def repeat() -> Tensor:
             graph.replay()

@@ -21,6 +21,7 @@ from faithsum_fast.ops.backend import (
 from faithsum_fast.ops.buffers import output_like
 
 NO_ROW = -1
+NOT_FINITE = -1  # in place of a token, for logits with a NaN or +infinity
 PENALISED, BANNED = 1, 2  # bits of a mark
 
 
@@ -49,6 +50,7 @@ def contrast_and_pick_twin(
     first, second = pairs.tensor.T
     positive_weight, negative_weight, penalty, normalise, log_cutoff = rules.T[..., None]
     raw, negative = logits[first].float(), logits[second].float()
+    finite = (raw < math.inf).all(-1) & ((negative < math.inf).all(-1) | (second == NO_ROW))
     positive = torch.where(normalise != 0, raw.log_softmax(-1), raw)
     negative = torch.where(normalise != 0, negative.log_softmax(-1), negative)
     scores = positive_weight * positive - torch.where(second[:, None] == NO_ROW, 0, negative_weight * negative)
@@ -56,7 +58,7 @@ def contrast_and_pick_twin(
         penalised = torch.where(scores < 0, scores * penalty, scores / penalty)
         scores = torch.where(marks & PENALISED != 0, penalised, scores).masked_fill(marks & BANNED != 0, -math.inf)
     scores = scores.masked_fill(raw < raw.amax(-1, keepdim=True) + log_cutoff, -math.inf)
-    return scores.argmax(-1), scores
+    return torch.where(finite, scores.argmax(-1), NOT_FINITE), scores
 
 
 def contrast_and_pick(
@@ -70,7 +72,7 @@ def contrast_and_pick(
 
     logits is [any, vocabulary]. Each of the n pairs names its positive row and its negative row or NO_ROW.
     rules is [n, 5] fp32, a PickRule a row; marks is [n, vocabulary] uint8 of PENALISED and BANNED.
-    Returns tokens [n] and, if asked, scores [n, vocabulary].
+    Returns tokens [n], which may be NOT_FINITE, and if asked the scores [n, vocabulary].
     """
     table = _pair_table(logits, pairs, lowest_second=NO_ROW)
     rows, vocabulary, device = len(table), logits.shape[1], logits.device

@@ -8,6 +8,7 @@ from faithsum_kernels import launch
 
 # The columns of `rules`, as in PickRule, and the table's width.
 POSITIVE_WEIGHT, NEGATIVE_WEIGHT, PENALTY, NORMALISE, LOG_CUTOFF, RULE_WIDTH = map(tl.constexpr, range(6))
+NOT_FINITE = tl.constexpr(-1)
 
 
 @triton.jit
@@ -51,6 +52,7 @@ def _contrast_and_pick(logits, pairs, rules, marks, picked, scores, size, BLOCK:
         inside = tokens < size
         x = tl.load(positive + tokens, inside, 0.0).to(tl.float32)
         y = tl.load(negative + tokens, tokens < negative_size, 0.0).to(tl.float32)
+        finite = (x < float("inf")) & (y < float("inf"))
         score = positive_weight * tl.where(normalise, x - most - log_total, x)
         y = tl.where(normalise, y - negative_most - negative_log_total, y)
         score = tl.where(second >= 0, score - negative_weight * y, score)
@@ -61,8 +63,9 @@ def _contrast_and_pick(logits, pairs, rules, marks, picked, scores, size, BLOCK:
         score = tl.where(inside & (x >= cutoff), score, float("-inf"))
         if scores is not None:
             tl.store(scores + row * size + tokens, score, inside)
-        best_token = tl.where(score > best, tokens, best_token)
-        best = tl.where(score > best, score, best)
+        # A lane that meets a NaN or +infinity gets a score and a token that no other can beat.
+        best_token = tl.where(finite, tl.where(score > best, tokens, best_token), NOT_FINITE)
+        best = tl.where(finite, tl.where(score > best, score, best), float("inf"))
     tl.store(picked + row, tl.min(tl.where(best == tl.max(best), best_token, size)))
 
 

@@ -74,3 +74,14 @@ def test_worked_example_of_dola(device):
 def test_a_row_outside_the_logits_is_refused():
     with pytest.raises(ValueError, match="pairs must name rows"):
         ops.divergence(torch.zeros(2, 3), Pairs([(0, 2)], torch.device("cpu")))
+
+
+@pytest.mark.parametrize("size", [5, 9001])
+def test_logits_with_a_nan_or_infinity_give_no_token(device, size):
+    logits = torch.zeros(4, size, device=device)
+    logits[:, 3], logits[1, -1], logits[2, 0], logits[3, 1] = 1, math.nan, math.inf, -math.inf
+    pairs = Pairs([(0, NO_ROW), (3, NO_ROW), (1, NO_ROW), (2, NO_ROW), (0, 1), (0, 2)], device)
+    for rule in (PickRule(2.0, 1.0), PickRule(2.0, 1.0, normalise=True, log_cutoff=-2.0)):
+        for choose in (ops.contrast_and_pick, ops.contrast_and_pick_twin):
+            tokens, _ = choose(logits, pairs, torch.tensor([rule] * 6, device=device))
+            assert tokens.tolist() == [3, 3] + [ops.NOT_FINITE] * 4

@@ -1,0 +1,182 @@
+"""Guesses from a smaller model. The main model checks them like the look-up's, so they change only the time."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from faithsum_fast.engine.batch import BatchBuilder
+from faithsum_fast.engine.config import EngineConfig
+from faithsum_fast.engine.decoding import Decoding
+from faithsum_fast.engine.runner import ModelRunner
+from faithsum_fast.engine.sampler import Picked
+from faithsum_fast.engine.scheduler import Scheduler
+from faithsum_fast.engine.sequence import Chunk, Sequence, SequenceGroup
+from faithsum_fast.kvcache.budget import Footprint
+from faithsum_fast.models.base import Model
+from faithsum_fast.ops.attention_plan import Reader, clip, slots_of
+
+BEST_TOKENS = 8  # over which the draft model's probabilities are taken
+LOOKUP_WEIGHT = 0.5  # of the look-up's chance, beside those probabilities
+PASS_COST = 3.0  # another pass is made while the chance of all guesses so far exceeds so many times its share of a step
+MOST_PASS_COST = 0.6
+PRIOR_GUESSES = 3.0  # a generation starts as if it had made so many, and they had been as good as expected
+
+
+class DraftModel(NamedTuple):
+    name: str
+    model: Model
+
+
+@dataclass
+class _Draft:
+    """One generation's latest guesses, and how good its earlier ones were."""
+
+    start: int = 0  # where the guesses begin among its tokens
+    guesses: list[tuple[int, float]] = field(default_factory=list)  # a token, and the confidence in it alone
+    right: float = PRIOR_GUESSES
+    expected: float = PRIOR_GUESSES
+
+    def judge(self, tokens: np.ndarray) -> None:
+        """Compares the guesses with what was written since, up to the first wrong one."""
+        for (guess, confidence), token in zip(self.guesses, tokens[self.start :].tolist(), strict=False):
+            self.right, self.expected = self.right + (guess == token), self.expected + confidence
+            if guess != token:
+                break
+        self.start, self.guesses = len(tokens), []
+
+    def offer(self) -> list[tuple[int, float]]:
+        """Each guess with the chance that it and those before it are right."""
+        offered, chance = [], 1.0
+        for token, confidence in self.guesses:
+            chance *= min(1.0, confidence * self.right / self.expected)
+            offered.append((token, chance))
+        return offered
+
+    def promise(self) -> float:
+        """The chance that one more guess would be reached, and then be as good as expected."""
+        return (self.offer() or [(0, 1.0)])[-1][1] * min(1.0, self.right / self.expected)
+
+
+class Drafter:
+    """Owns the draft model's keys and values, which lie in the same slots as the main model's.
+
+    It holds no lease. Each slot has a checksum of the tokens that its keys were computed from, and is computed again
+    when a sequence needs others there. So cancelling and evicting need not tell it, and a full batch costs it nothing.
+    """
+
+    def __init__(self, draft: Model, model: Model, config: EngineConfig) -> None:
+        self.runner = ModelRunner(draft, config := config.for_draft())
+        self._limits, self._vocabulary = draft.config, model.config.vocabulary
+        self._least_promise = min(MOST_PASS_COST, PASS_COST * draft.weight_bytes / model.weight_bytes)
+        self._checksums, self._drafts = np.zeros(0, np.uint64), dict[int | None, _Draft]()
+        footprint = Footprint.of(draft)
+        self._weight_bytes, self.slot_bytes = draft.weight_bytes, footprint.slot_bytes
+        self.fixed_bytes = sum(footprint.parts(0, config.step_tokens, config.logit_rows, 0).values())
+        self.fixed_bytes += footprint.graph_bytes(config.recorded_rows) if footprint.on_gpu else 0
+
+    @property
+    def held_bytes(self) -> int:
+        return self._weight_bytes + self.runner.pool.resident_slots * self.slot_bytes
+
+    def guess(self, scheduler: Scheduler, most_slots: int) -> None:
+        """Offers guesses for the next step, if it has a free row for a guess of every sequence."""
+        config, rows, slots = scheduler.config, scheduler.rows, scheduler.cache.slots.top
+        if not config.overhead_rows or not 0 < 2 * rows <= config.free_rows:
+            return
+        self.runner.config, speculation = config.for_draft(), config.speculation(rows)
+        if slots > len(self._checksums):
+            self._checksums = np.pad(self._checksums, (0, 2 * slots - len(self._checksums)))
+        ahead, groups = scheduler.decoding.fork(BEST_TOKENS)
+        self._drafts = {group.id: self._drafts.get(group.id) or _Draft() for group in groups}
+        for group in list(groups):
+            self._drafts[group.id].judge(ahead.state.tokens(group.id, 0))
+            if not self._can_read(ahead, group) or self._drafts[group.id].promise() <= self._least_promise:
+                ahead.state.remove(group.id)
+                groups.remove(group)
+        batch = self._catch_up([chunk for group in groups for chunk in self._stale(ahead, group)], slots, most_slots)
+        while writing := ahead.read(batch, speculation):
+            self._checksums[batch.decoding_inputs[2]] = 0
+            picks = self.runner.run(batch, slots, most_slots)().picks
+            for group in writing:
+                if not self._write(ahead, group, picks[group.choices], speculation.spare_rows // rows):
+                    scheduler.decoding.state.offer(group.id, self._drafts[group.id].offer())
+                    for _, _, own, checksums in _cached(ahead, group):
+                        self._checksums[own] = checksums
+                    ahead.state.remove(group.id)
+            batch = BatchBuilder(0)
+
+    def shrink(self, slots: int) -> None:
+        self._checksums, self._drafts = self._checksums[:slots].copy(), {}
+        self.runner.shrink(slots)
+
+    def _can_read(self, ahead: Decoding, group: SequenceGroup) -> bool:
+        """Models of one family may differ in their context, and in unused rows at the end of their embeddings."""
+        return (
+            all(
+                each.origin + each.length <= self._limits.context
+                and ahead.state.tokens(group.id, index).max() < self._limits.vocabulary
+                for index, each in enumerate(group.writers)
+            )
+            and max(group.request.draft_hint, default=0) < self._limits.vocabulary
+        )
+
+    def _stale(self, ahead: Decoding, group: SequenceGroup) -> Iterator[Chunk]:
+        """The tokens whose keys the draft model lacks. They count as computed from now on."""
+        most = self.runner.config.step_tokens
+        for sequence, tokens, slots, checksums in _cached(ahead, group):
+            first = next(iter(np.flatnonzero(self._checksums[slots] != checksums)), len(tokens))
+            self._checksums[slots], spans = checksums, sequence.lease.spans
+            for start in range(first, len(tokens), most):
+                own = tokens[start : start + most].tolist()
+                reader = Reader(sequence.origin + start, len(own), spans)
+                yield Chunk(reader, own, clip(spans, reader.position, reader.end))
+
+    def _catch_up(self, chunks: list[Chunk], slots: int, most_slots: int) -> BatchBuilder:
+        """Runs all but the last batch of the chunks, to which the first guesses will be added."""
+        config = self.runner.config
+        batch = BatchBuilder(config.step_tokens)
+        for chunk in chunks:
+            if len(chunk.tokens) > batch.room:
+                self.runner.run(batch, slots, most_slots)
+                batch = BatchBuilder(config.step_tokens)
+            batch.prefill.append(chunk)
+            batch.room -= len(chunk.tokens)
+        if (rows := config.step_tokens - batch.room) <= config.free_rows:  # a pass with no prefill can be replayed
+            batch.scored, batch.scored_rows, batch.prefill = batch.prefill, rows, []
+        return batch
+
+    def _write(self, ahead: Decoding, group: SequenceGroup, picks: Iterable[Picked], most: int) -> bool:
+        """Takes a pass's tokens, which are several where the look-up foresaw them. Returns whether to make another."""
+        draft = self._drafts[group.id]
+        for pick in picks:
+            if not (best := [each for each in pick.best if each[1] < self._vocabulary]):
+                return False
+            token, confidence = _likeliest(best, *ahead.state.look_up(group.id))
+            draft.guesses.append((token, confidence))
+            if not ahead.follow(group, [(0, token)]):
+                break
+        # The last token of a generation is never a row, so a guess of it would be of no use.
+        left = len(group.writers[0].tokens) + group.request.max_new_tokens - 1 - draft.start
+        ended = len(draft.guesses) >= min(most, left) or token in group.request.end_tokens
+        return not ended and draft.promise() > self._least_promise
+
+
+def _likeliest(best: list[tuple[float, int]], looked_up: int, chance: float) -> tuple[int, float]:
+    """Mixes the draft model's probabilities with the look-up's guess. Returns the best token and its share."""
+    odds = {token: math.exp(score - best[0][0]) for score, token in best}
+    weight, total = LOOKUP_WEIGHT * chance, sum(odds.values())
+    shares = {token: (1 - weight) * each / total for token, each in odds.items()}
+    shares[looked_up] = shares.get(looked_up, 0) + weight
+    return max(shares.items(), key=lambda each: each[1])
+
+
+def _cached(ahead: Decoding, group: SequenceGroup) -> Iterator[tuple[Sequence, np.ndarray, np.ndarray, np.ndarray]]:
+    """For each sequence: all its tokens but the last, their slots, and a checksum of the tokens up to each."""
+    for index, sequence in enumerate(group.writers):
+        tokens = ahead.state.tokens(group.id, index)[:-1]
+        positions = np.arange(sequence.origin + 1, sequence.origin + 1 + len(tokens), dtype=np.uint64)
+        mixed = (positions << 32 | tokens.astype(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
+        yield sequence, tokens, slots_of(sequence.lease.spans)[: len(tokens)], (mixed ^ mixed >> 29).cumsum()
