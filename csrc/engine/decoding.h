@@ -209,8 +209,7 @@ class Decoding {
       could_guess = true;
       if (!group.can_guess()) continue;
       if (own.empty()) own = group.lookup.guesses(group.max_new_tokens - group.written - 1, least_chance);
-      for (const Guess& guess : own)
-        if (guess.chance > least_chance) offers.push_back({guess, &group});
+      for (const Guess& guess : own) offers.push_back({guess, &group});
     }
     std::stable_sort(offers.begin(), offers.end(), [](auto& a, auto& b) { return a.first.chance > b.first.chance; });
     for (const auto& [guess, group] : offers) {

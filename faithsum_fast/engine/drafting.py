@@ -18,11 +18,10 @@ from faithsum_fast.kvcache.budget import Footprint
 from faithsum_fast.models.base import Model
 from faithsum_fast.ops.attention_plan import Reader, clip, slots_of
 
-BEST_TOKENS = 8  # over which the draft model's probabilities are taken
-LOOKUP_WEIGHT = 0.5  # of the look-up's chance, beside those probabilities
-PASS_COST = 3.0  # another pass is made while the chance of all guesses so far exceeds so many times its share of a step
-MOST_PASS_COST = 0.6
-PRIOR_GUESSES = 3.0  # a generation starts as if it had made so many, and they had been as good as expected
+BEST_TOKENS = 8  # a guess's confidence is its probability among so many
+# A pass is made if its guess is likelier to be accepted than this floor plus so many times the draft model's share of
+# the weights. The cap leaves a draft model that is too large at work while it is nearly always right.
+PROMISE_FLOOR, PROMISE_SLOPE, PROMISE_CAP = 0.1, 1.5, 0.6
 
 
 class DraftModel(NamedTuple):
@@ -36,15 +35,18 @@ class _Draft:
 
     start: int = 0  # where the guesses begin among its tokens
     guesses: list[tuple[int, float]] = field(default_factory=list)  # a token, and the confidence in it alone
-    right: float = PRIOR_GUESSES
-    expected: float = PRIOR_GUESSES
+    # It starts as if two of three guesses had been right, and as many expected.
+    judged: int = 3
+    right: int = 2
+    expected: float = 2.0
 
     def judge(self, tokens: np.ndarray) -> None:
         """Compares the guesses with what was written since, up to the first wrong one."""
         for (guess, confidence), token in zip(self.guesses, tokens[self.start :].tolist(), strict=False):
-            self.right, self.expected = self.right + (guess == token), self.expected + confidence
+            self.judged, self.expected = self.judged + 1, self.expected + confidence
             if guess != token:
                 break
+            self.right += 1
         self.start, self.guesses = len(tokens), []
 
     def offer(self) -> list[tuple[int, float]]:
@@ -56,8 +58,8 @@ class _Draft:
         return offered
 
     def promise(self) -> float:
-        """The chance that one more guess would be reached, and then be as good as expected."""
-        return (self.offer() or [(0, 1.0)])[-1][1] * min(1.0, self.right / self.expected)
+        """The chance that one more guess would be accepted."""
+        return (self.offer()[-1][1] if self.guesses else 1) * self.right / self.judged
 
 
 class Drafter:
@@ -70,7 +72,7 @@ class Drafter:
     def __init__(self, draft: Model, model: Model, config: EngineConfig) -> None:
         self.runner = ModelRunner(draft, config := config.for_draft())
         self._limits, self._vocabulary = draft.config, model.config.vocabulary
-        self._least_promise = min(MOST_PASS_COST, PASS_COST * draft.weight_bytes / model.weight_bytes)
+        self._least_promise = min(PROMISE_CAP, PROMISE_FLOOR + PROMISE_SLOPE * draft.weight_bytes / model.weight_bytes)
         self._checksums, self._drafts = np.zeros(0, np.uint64), dict[int | None, _Draft]()
         footprint = Footprint.of(draft)
         self._weight_bytes, self.slot_bytes = draft.weight_bytes, footprint.slot_bytes
@@ -152,25 +154,16 @@ class Drafter:
         """Takes a pass's tokens, which are several where the look-up foresaw them. Returns whether to make another."""
         draft = self._drafts[group.id]
         for pick in picks:
-            if not (best := [each for each in pick.best if each[1] < self._vocabulary]):
+            if not pick.best or pick.best[0][1] >= self._vocabulary:
                 return False
-            token, confidence = _likeliest(best, *ahead.state.look_up(group.id))
-            draft.guesses.append((token, confidence))
+            top, token = pick.best[0]
+            draft.guesses.append((token, 1 / sum(math.exp(score - top) for score, _ in pick.best)))
             if not ahead.follow(group, [(0, token)]):
                 break
         # The last token of a generation is never a row, so a guess of it would be of no use.
         left = len(group.writers[0].tokens) + group.request.max_new_tokens - 1 - draft.start
         ended = len(draft.guesses) >= min(most, left) or token in group.request.end_tokens
         return not ended and draft.promise() > self._least_promise
-
-
-def _likeliest(best: list[tuple[float, int]], looked_up: int, chance: float) -> tuple[int, float]:
-    """Mixes the draft model's probabilities with the look-up's guess. Returns the best token and its share."""
-    odds = {token: math.exp(score - best[0][0]) for score, token in best}
-    weight, total = LOOKUP_WEIGHT * chance, sum(odds.values())
-    shares = {token: (1 - weight) * each / total for token, each in odds.items()}
-    shares[looked_up] = shares.get(looked_up, 0) + weight
-    return max(shares.items(), key=lambda each: each[1])
 
 
 def _cached(ahead: Decoding, group: SequenceGroup) -> Iterator[tuple[Sequence, np.ndarray, np.ndarray, np.ndarray]]:

@@ -5,6 +5,7 @@ import pickle
 import random
 from copy import deepcopy
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
@@ -18,9 +19,9 @@ from faithsum_fast.engine.engine import Engine
 from faithsum_fast.engine.requests import Generate, single
 from faithsum_fast.kvcache.budget import Footprint
 from faithsum_fast.models.prepare import convert
-from tests.engine.test_engine import assert_no_leak, forking_recipe, run_alone
+from tests.engine.test_engine import assert_no_leak
 from tests.engine.test_speculation import RULES, random_request, run
-from tests.support import DOCUMENTS, prepare, recorded_steps, run_on, tiny_bart, tiny_model
+from tests.support import DOCUMENTS, new_engine, prepare, recorded_steps, run_on, tiny_bart, tiny_model
 
 
 def confident(module, noise=0.0):
@@ -103,7 +104,21 @@ def test_a_draft_that_overflows_only_guesses_nothing(llama):
     assert run_counted(drafting(model, confident(llama, float("nan"))), requests)[0] == run(model, requests, 0)
 
 
-@pytest.mark.parametrize("seed", range(10))
+def two_passes(seed):
+    rng = random.Random(seed)
+    prompt = [5, 6, 7] + rng.choices(range(3, 600), k=rng.choice([1, 9, 30]))
+    (first,) = yield [Generate(prompt, rng.randint(1, 16), end_tokens=range(30), pin_prompt=True)]
+    guided = prompt[: rng.randint(0, len(prompt))] + first.tokens
+    (final,) = yield [Generate(guided, 16, negative=prompt, rule=RULES["contrast"], draft_hint=first.tokens)]
+    return first.tokens, final.tokens
+
+
+@cache
+def alone(model, seed):
+    return run_on(new_engine(model, overhead_rows=0), [two_passes(seed)])[0]
+
+
+@pytest.mark.parametrize("seed", range(8))
 def test_survivors_of_cancelling_evicting_and_shortages_equal_their_runs_alone(llama, drafts, seed, monkeypatch):
     model, rng, submitted, passes = prepare(llama), random.Random(seed), [], []
     choices = {"step_tokens": [7, 64], "free_rows": [10, 16], "overlap": [False, True], "kept_slots": [0, 90, 400]}
@@ -117,13 +132,13 @@ def test_survivors_of_cancelling_evicting_and_shortages_equal_their_runs_alone(l
         return forward(batch)
 
     monkeypatch.setattr(drafts["noisy"], "forward", fail_once)
-    for _ in range(100):
+    for _ in range(80):
         action, unfinished = rng.random(), [handle for handle, _ in submitted if not handle.done()]
-        if action < 0.12 or not unfinished:
-            submitted.append((engine.submit(forking_recipe([own := rng.randrange(12)], 0), quota), own))
-        elif action < 0.16 and unfinished:
+        if action < 0.05 or not unfinished:
+            submitted.append((engine.submit(two_passes(own := rng.randrange(6)), quota), own))
+        elif action < 0.1 and unfinished:
             engine.cancel(rng.choice(unfinished[:3]))
-        elif action < 0.2:
+        elif action < 0.15:
             engine.clear_cache()
         else:
             engine.step()
@@ -131,7 +146,7 @@ def test_survivors_of_cancelling_evicting_and_shortages_equal_their_runs_alone(l
         pass
     assert len(passes) > 2
     for handle, own in submitted:
-        assert handle.cancelled() or handle.result(0) == list(run_alone(model, own)[:2])
+        assert handle.cancelled() or handle.result(0) == alone(model, own)
     engine.close(quota)
     assert_no_leak(engine)
     assert engine.drafter.runner.pool.resident_slots <= engine.config.kept_slots

@@ -63,7 +63,7 @@ def assert_replays_equal_eager(model, requests, **limits):
 def test_replays_equal_eager_steps(device):
     model = prepare(tiny_model("qwen3", device=device))
     requests = list(mixed_requests(model, random.Random(0), 3))
-    shortened = [replace(each, max_new_tokens=most) for each, most in zip(requests, (4, 5, 3), strict=True)]
+    shortened = [replace(each, max_new_tokens=most) for each, most in zip(requests, (4, 5, 4), strict=True)]
     assert_replays_equal_eager(model, shortened, overhead_rows=0)
 
 
