@@ -14,7 +14,7 @@ def load_draft(
 ) -> DraftModel:
     """Its guesses need not be exact, so it runs in int8, except beside a GPU's unquantised model."""
     if _has_encoder(model):
-        raise FaithsumError("a draft model works only with a decoder-only model, not with BART or PROM")
+        raise FaithsumError("a draft model works only with a decoder-only model, and this model has an encoder")
     quantize = "int8" if model.quantize or model.device.type == "cpu" else None
     own, draft_tokenizer, info = load_model(name, model.dtype, model.device, None, quantize, check_size)
     if _has_encoder(own):

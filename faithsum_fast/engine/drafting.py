@@ -22,6 +22,7 @@ BEST_TOKENS = 8  # a guess's confidence is its probability among so many
 # A pass is made if its guess is likelier to be accepted than this floor plus so many times the draft model's share of
 # the weights. The cap leaves a draft model that is too large at work while it is nearly always right.
 PROMISE_FLOOR, PROMISE_SLOPE, PROMISE_CAP = 0.1, 1.5, 0.6
+STEPS_SAVED, AMPLE_GUESSES = 0.25, 8  # for each token left to write, roughly, given rows for so many guesses
 
 
 class DraftModel(NamedTuple):
@@ -72,12 +73,13 @@ class Drafter:
     def __init__(self, draft: Model, model: Model, config: EngineConfig) -> None:
         self.runner = ModelRunner(draft, config := config.for_draft())
         self._limits, self._vocabulary = draft.config, model.config.vocabulary
-        self._least_promise = min(PROMISE_CAP, PROMISE_FLOOR + PROMISE_SLOPE * draft.weight_bytes / model.weight_bytes)
+        self._share = draft.weight_bytes / model.weight_bytes
+        self._least_promise = min(PROMISE_CAP, PROMISE_FLOOR + PROMISE_SLOPE * self._share)
         self._checksums, self._drafts = np.zeros(0, np.uint64), dict[int | None, _Draft]()
         footprint = Footprint.of(draft)
         self._weight_bytes, self.slot_bytes = draft.weight_bytes, footprint.slot_bytes
         self.fixed_bytes = sum(footprint.parts(0, config.step_tokens, config.logit_rows, 0).values())
-        self.fixed_bytes += footprint.graph_bytes(config.recorded_rows) if footprint.on_gpu else 0
+        self.fixed_bytes += self.runner.graph_bytes
 
     @property
     def held_bytes(self) -> int:
@@ -89,13 +91,14 @@ class Drafter:
         if not config.overhead_rows or not 0 < 2 * rows <= config.free_rows:
             return
         self.runner.config, speculation = config.for_draft(), config.speculation(rows)
+        most = speculation.spare_rows // rows  # guesses for each sequence
         if slots > len(self._checksums):
             self._checksums = np.pad(self._checksums, (0, 2 * slots - len(self._checksums)))
         ahead, groups = scheduler.decoding.fork(BEST_TOKENS)
         self._drafts = {group.id: self._drafts.get(group.id) or _Draft() for group in groups}
         for group in list(groups):
             self._drafts[group.id].judge(ahead.state.tokens(group.id, 0))
-            if not self._can_read(ahead, group) or self._drafts[group.id].promise() <= self._least_promise:
+            if not (self._pays(ahead, group, most) and self._can_read(ahead, group)):
                 ahead.state.remove(group.id)
                 groups.remove(group)
         batch = self._catch_up([chunk for group in groups for chunk in self._stale(ahead, group)], slots, most_slots)
@@ -103,7 +106,7 @@ class Drafter:
             self._checksums[batch.decoding_inputs[2]] = 0
             picks = self.runner.run(batch, slots, most_slots)().picks
             for group in writing:
-                if not self._write(ahead, group, picks[group.choices], speculation.spare_rows // rows):
+                if not self._write(ahead, group, picks[group.choices], most):
                     scheduler.decoding.state.offer(group.id, self._drafts[group.id].offer())
                     for _, _, own, checksums in _cached(ahead, group):
                         self._checksums[own] = checksums
@@ -114,16 +117,22 @@ class Drafter:
         self._checksums, self._drafts = self._checksums[:slots].copy(), {}
         self.runner.shrink(slots)
 
+    def _pays(self, ahead: Decoding, group: SequenceGroup, most: int) -> bool:
+        """Generations share the steps that are saved and the rows for guesses, while each pays for its own prefill."""
+        draft, sharers = self._drafts[group.id], len(self._drafts)
+        if draft.promise() <= self._least_promise:
+            return False
+        if sharers == 1 and draft.start <= len(group.writers[0].tokens) + 1:  # alone from its start
+            return True
+        _, _, slots, checksums = next(_cached(ahead, group))
+        steps = np.count_nonzero(self._checksums[slots] != checksums) * self._share / self.runner.config.free_rows
+        return bool(steps < STEPS_SAVED * min(1, most / AMPLE_GUESSES) * _left(group, draft) / sharers)
+
     def _can_read(self, ahead: Decoding, group: SequenceGroup) -> bool:
         """Models of one family may differ in their context, and in unused rows at the end of their embeddings."""
-        return (
-            all(
-                each.origin + each.length <= self._limits.context
-                and ahead.state.tokens(group.id, index).max() < self._limits.vocabulary
-                for index, each in enumerate(group.writers)
-            )
-            and max(group.request.draft_hint, default=0) < self._limits.vocabulary
-        )
+        highest = [ahead.state.tokens(group.id, index).max() for index in range(len(group.writers))]
+        known = max([*highest, *group.request.draft_hint]) < self._limits.vocabulary
+        return known and all(each.origin + each.length <= self._limits.context for each in group.writers)
 
     def _stale(self, ahead: Decoding, group: SequenceGroup) -> Iterator[Chunk]:
         """The tokens whose keys the draft model lacks. They count as computed from now on."""
@@ -160,10 +169,13 @@ class Drafter:
             draft.guesses.append((token, 1 / sum(math.exp(score - top) for score, _ in pick.best)))
             if not ahead.follow(group, [(0, token)]):
                 break
-        # The last token of a generation is never a row, so a guess of it would be of no use.
-        left = len(group.writers[0].tokens) + group.request.max_new_tokens - 1 - draft.start
-        ended = len(draft.guesses) >= min(most, left) or token in group.request.end_tokens
+        ended = len(draft.guesses) >= min(most, _left(group, draft)) or token in group.request.end_tokens
         return not ended and draft.promise() > self._least_promise
+
+
+def _left(group: SequenceGroup, draft: _Draft) -> int:
+    """The tokens that may still be guessed. The last one is never a row, so a guess of it would be of no use."""
+    return len(group.writers[0].tokens) + group.request.max_new_tokens - 1 - draft.start
 
 
 def _cached(ahead: Decoding, group: SequenceGroup) -> Iterator[tuple[Sequence, np.ndarray, np.ndarray, np.ndarray]]:

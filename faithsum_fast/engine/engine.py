@@ -59,7 +59,7 @@ class Engine(SharedLoop):
         """For one call. `memory` is in bytes, the weights included, and by default most of the device's."""
         model, config, footprint = self.model, self.config, Footprint.of(self.model)
         held = model.weight_bytes + self.runner.pool.resident_slots * footprint.slot_bytes
-        more, drafted = {"graphs": footprint.graph_bytes(config.recorded_rows) if footprint.on_gpu else 0}, 0
+        more, drafted = {"graphs": self.runner.graph_bytes}, 0
         if drafter := self.drafter:
             held, drafted, more["draft model"] = held + drafter.held_bytes, drafter.slot_bytes, drafter.fixed_bytes
         total, others = Budget.of(memory).counting(more).resolve(model.device, held)

@@ -11,6 +11,7 @@ from faithsum_fast.engine.batch import BatchBuilder, StepOutput
 from faithsum_fast.engine.config import EngineConfig
 from faithsum_fast.engine.replay import Recordings, Step
 from faithsum_fast.engine.sampler import Sampler, log_odds
+from faithsum_fast.kvcache.budget import Footprint
 from faithsum_fast.kvcache.pool import KVPool
 from faithsum_fast.models.base import Cross, Model
 from faithsum_fast.ops.attention_plan import AttentionPlan, NativeReaders, Reader
@@ -25,14 +26,21 @@ class ModelRunner:
         self._model, self.config, self.pool = model, config, KVPool(model)
         self._buffers, self._recordings = BufferPool(), Recordings(model, config.recorded_rows)
         self._picked: Tensor | None = None  # the last step's tokens, for the placeholders of the next
-        self._arrived = torch.cuda.Event() if model.device.type == "cuda" else None  # that step's output, on the host
+        self._arrived: torch.cuda.Event | None = None  # on a GPU, when that step's output is on the host
+
+    @property
+    def graph_bytes(self) -> int:
+        """What the budget sets aside for CUDA graphs."""
+        footprint = Footprint.of(self._model)
+        return footprint.graph_bytes(self.config.recorded_rows) if footprint.on_gpu and self._model.capturable else 0
 
     def run(self, batch: BatchBuilder, slots: int, most_slots: int) -> Callable[[], StepOutput]:
         """Starts a step in the pool's first `slots`, and never waits for the device. Returns what does wait."""
         model, pool, logit_rows = self._model, self.pool, self.config.logit_rows
+        stream = torch.cuda.current_stream(model.device) if model.device.type == "cuda" else None
         with self.on_device():
-            if self._arrived:  # another thread, with a stream of its own, may have started the last step
-                self._arrived.wait(torch.cuda.current_stream(model.device))
+            if stream is not None and self._arrived:  # a thread with another stream may have started the last step
+                stream.wait_event(self._arrived)
             pool.reserve(slots, most_slots, generous=not self.config.after_oom)
             self._recordings.follow(pool.capacity)
             if batch.new_sources:
@@ -49,8 +57,7 @@ class ModelRunner:
                 tokens = sampler.tokens(batch.greedy) if ran.picked is None else ran.picked[:count]
                 self._picked = tokens.clamp(min=0) if self.config.overlap else None  # NOT_FINITE is no token
             tokens, mass = self._download(tokens), self._download(ran.mass)
-            if arrived := self._arrived:
-                arrived = self._arrived = torch.cuda.current_stream(model.device).record_event()
+            arrived = self._arrived = None if stream is None else stream.record_event()
 
         @self.on_device()
         def collect() -> StepOutput:

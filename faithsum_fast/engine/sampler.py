@@ -165,7 +165,7 @@ def marks_of(marked: Tensor, choices: int, logits: Tensor) -> Tensor:
     size, (owners, tokens, kinds) = choices * logits.shape[1], marked.long().T
     marks, places = output_like(logits, (size + 1,), torch.uint8).zero_(), owners * logits.shape[1] + tokens
     for mark in (PENALISED, BANNED):  # rows with another mark all write to the spare last byte
-        marks.index_fill_(0, torch.where(kinds == mark, places, size), mark)
+        marks.index_fill_(0, places.masked_fill(kinds != mark, size), mark)
     return marks[:size].view(choices, -1)
 
 

@@ -29,7 +29,9 @@ def confident(module, noise=0.0):
     module, _ = deepcopy(module), torch.manual_seed(0)
     weight = module.get_output_embeddings().weight.data
     weight.add_(noise * weight.std() * torch.randn_like(weight)).mul_(50)
-    return convert(module)
+    draft = convert(module)
+    draft.weight_bytes //= 20  # or it would seem too costly to use
+    return draft
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +88,9 @@ def test_keys_of_other_tokens_in_the_same_slots_are_computed_again(llama, drafts
 def test_it_backs_off_in_a_full_batch_and_when_it_is_wrong(llama, drafts):
     model = prepare(llama)
     assert not run_counted(drafting(model, drafts["same"]), [Generate([5, 6 + n], 8) for n in range(9)])[2]
-    assert 0 < len(run_counted(drafting(model, drafts["other"]), [Generate([5, 6], 60)])[2]) < 20
+    late = [Generate([5 + n] * 900, 8) for n in range(2)]  # too few tokens are left to pay for the prefill
+    assert not run_counted(drafting(model, drafts["same"], step_tokens=2000), late)[2]
+    assert 0 < len(run_counted(drafting(model, drafts["other"]), [Generate([5, 6], 100)])[2]) < 40
     engine = drafting(model, drafts["same"])
     engine.run(single(Generate([5, 6], 8)), engine.quota(speculate=False))
     assert not engine.drafter.runner.pool.capacity
@@ -106,7 +110,7 @@ def test_a_draft_that_overflows_only_guesses_nothing(llama):
 
 def two_passes(seed):
     rng = random.Random(seed)
-    prompt = [5, 6, 7] + rng.choices(range(3, 600), k=rng.choice([1, 9, 30]))
+    prompt = [5, 6, 7, *rng.choices(range(3, 600), k=rng.choice([1, 9, 30]))]
     (first,) = yield [Generate(prompt, rng.randint(1, 16), end_tokens=range(30), pin_prompt=True)]
     guided = prompt[: rng.randint(0, len(prompt))] + first.tokens
     (final,) = yield [Generate(guided, 16, negative=prompt, rule=RULES["contrast"], draft_hint=first.tokens)]
@@ -189,7 +193,7 @@ def test_refusals(llama, tokenizer, bart_tokenizer, model_folder, tmp_path):
     with pytest.raises(FaithsumError, match="only with a decoder-only model"):
         Summarizer(tiny_bart(), bart_tokenizer, draft_model=model_folder)
     other = tokenizer.train_new_from_iterator(["other words altogether"], 300)
-    for module, own, message in ((tiny_bart(), tokenizer, "has an encoder"), (llama, other, "another tokenizer")):
+    for module, own, message in ((tiny_bart(), tokenizer, "must be decoder-only"), (llama, other, "another tokenizer")):
         module.save_pretrained(folder := tmp_path / type(module).__name__)
         own.save_pretrained(folder)
         with pytest.raises(FaithsumError, match=message):
