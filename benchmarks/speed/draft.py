@@ -2,7 +2,7 @@
 
 import argparse
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,10 +23,10 @@ CANDIDATES = 200  # rows, among which the articles nearest to the wanted length 
 LOOK_UP, DRAFT = "look-up", "draft model"
 
 
-def measure(summarizer: Summarizer, article: str, options: dict[str, Any]) -> tuple[Any, Counter[str]]:
+def measure(summarizer: Summarizer, article: str, options: dict[str, Any]) -> tuple[Any, dict[str, float]]:
     """The tokens, and seconds by what they went on. Every pass that holds prefill counts as prefill alone."""
     summarizer.clear_cache()
-    engine, run, spent = summarizer._engine()[0], ModelRunner.run, Counter[Any]()
+    engine, run, spent = summarizer._engine()[0], ModelRunner.run, defaultdict[str, float](float)
 
     def timed(runner: ModelRunner, batch: BatchBuilder, *slots: int) -> Callable[[], Any]:
         start, collect = time.perf_counter(), run(runner, batch, *slots)

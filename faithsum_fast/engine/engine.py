@@ -36,6 +36,7 @@ class Engine(SharedLoop):
     """
 
     before_step: Callable[[BatchBuilder], None] | None = None  # for profilers
+    _deferred: Callable[[], StepOutput] | None  # collects the last step's output, once the next has started
 
     def __init__(self, model: Model, config: EngineConfig | None = None, draft: DraftModel | None = None) -> None:
         super().__init__()
@@ -190,7 +191,7 @@ class Engine(SharedLoop):
     def _set_up(self, config: EngineConfig) -> None:
         self.scheduler, self.runner = Scheduler(config), ModelRunner(self.model, config)
         self.drafter = Drafter(self.draft.model, self.model, config) if self.draft else None
-        self._deferred: Callable[[], StepOutput] | None = None  # collects the last step, once the next has started
+        self._deferred = None
 
     def _restart(self) -> None:
         self._set_up(self._backoff.config)
