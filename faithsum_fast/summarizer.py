@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from faithsum_fast.attribution.heads import Calibration
+from faithsum_fast.calls.drafts import load_draft
 from faithsum_fast.calls.ordered import in_order
 from faithsum_fast.calls.shared import engine_for, release
 from faithsum_fast.engine.config import Quota
@@ -21,7 +22,7 @@ from faithsum_fast.methods.settings import DEFAULT_MODEL
 from faithsum_fast.methods.sharing import together
 from faithsum_fast.methods.tasks import CITE, SUMMARIZE
 from faithsum_fast.models.info import ModelInfo
-from faithsum_fast.models.pretrained import LoadedModel, load_model
+from faithsum_fast.models.pretrained import CheckSize, LoadedModel, load_model
 from faithsum_fast.options import Options
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.sentences import Document
@@ -40,10 +41,12 @@ class Summarizer:
     _preparer: Preparer
     _calls: WeakKeyDictionary[Quota, Engine]  # for `close` to end
 
-    def __init__(self, model: Any, tokenizer: Any, quantize: str | None = None) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any, quantize: str | None = None, draft_model: str | os.PathLike[str] | None = None
+    ) -> None:
         """Takes a loaded transformers model, which stays usable and unchanged. Later changes to it are followed."""
-        engine_for(model, quantize)
-        self._quantize = quantize
+        engine_for(model, quantize, draft_model, tokenizer)
+        self._quantize, self._draft_model = quantize, draft_model
         self._set_up(model, tokenizer)
 
     @classmethod
@@ -54,9 +57,10 @@ class Summarizer:
         device: str | torch.device | None = None,
         revision: str | None = None,
         quantize: str | None = None,
+        draft_model: str | os.PathLike[str] | None = None,
     ) -> "Summarizer":
         """Loads a hub model or a folder. By default in bfloat16, on a GPU if there is one."""
-        return owning(load_model(name, dtype, device, revision, quantize), cls)
+        return owning(load_model(name, dtype, device, revision, quantize), cls, draft_model)
 
     @overload
     def summarize(self, documents: Row, method: str | None = None, **options: Any) -> Summary: ...
@@ -135,7 +139,8 @@ class Summarizer:
             raise Quota.closing()
         if isinstance(source, Engine):
             return source, self._info
-        return engine_for(source, self._quantize), ModelInfo.of(source, self._preparer.encoder.tokenizer)
+        tokenizer = self._preparer.encoder.tokenizer
+        return engine_for(source, self._quantize, self._draft_model, tokenizer), ModelInfo.of(source, tokenizer)
 
     def _run(self, items: Any, options: Options) -> Summary | Iterator[Summary]:
         if isinstance(items, str | Mapping):
@@ -166,10 +171,16 @@ def _with_summary(document: Any, summary: str | None) -> Any:
     return {**({"document": document} if isinstance(document, str) else document), "summary": summary}
 
 
-def owning(loaded: LoadedModel, kind: type[Summarizer] = Summarizer) -> Summarizer:
+def owning(
+    loaded: LoadedModel,
+    kind: type[Summarizer] = Summarizer,
+    draft_model: str | os.PathLike[str] | None = None,
+    check_size: CheckSize | None = None,
+) -> Summarizer:
     """A summariser that holds our own model, and no transformers model beside it."""
     summarizer = kind.__new__(kind)
-    summarizer._set_up(Engine(loaded.model), loaded.tokenizer)
+    draft = None if draft_model is None else load_draft(draft_model, loaded.model, loaded.tokenizer, check_size)
+    summarizer._set_up(Engine(loaded.model, draft=draft), loaded.tokenizer)
     summarizer._info = loaded.info
     return summarizer
 

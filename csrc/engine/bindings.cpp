@@ -118,6 +118,15 @@ void define_decoding(nb::module_& module) {
       .def("allow_guesses", &Decoding::allow_guesses)
       .def("read", &Decoding::read, "first_row"_a, "least_chance"_a, "spare_rows"_a)
       .def("follow", &Decoding::follow)
+      .def("defer", &Decoding::defer)
+      .def("fork", &Decoding::fork)
+      .def("ids", &Decoding::ids)
+      .def("tokens", [](const Decoding& self, int64_t id, size_t index) { return array(self.at(id).sequences.at(index).tokens); })
+      .def("offer", [](Decoding& self, int64_t id, const std::vector<std::tuple<int32_t, double>>& listed) {
+        std::vector<Guess> guesses;
+        for (const auto& [token, chance] : listed) guesses.push_back({token, chance});
+        self.offer(id, std::move(guesses));
+      })
       .def("record", [](Decoding& self, Picked picked, Mass mass) {
         nb::list ended;
         for (auto& [id, group] : self.record(picked.data(), picked.size(), mass.data(), mass.shape(0), mass.shape(1))) {

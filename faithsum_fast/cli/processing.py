@@ -53,9 +53,10 @@ def process(
         # Files are read between steps, so that the same file always makes the same batches.
         options["input_thread"] = source.piped or source.dataset is not None
         model, dtype, revision, quantize = (options.pop(name) for name in ("model", "dtype", "revision", "quantize"))
+        draft_model = options.pop("draft_model", None) or stored.get("draft_model")
         # A flag's own default must not override a stored setting.
         keywords = {name: value for name, value in options.items() if name in given or name not in task.settings}
-        spec = RunSpec(model, dtype, device, Options.parse(task, keywords, stored), revision, quantize)
+        spec = RunSpec(model, dtype, device, Options.parse(task, keywords, stored), revision, quantize, draft_model)
         _check_outputs(source, output, html, overwrite, resume)
         rows, several = _rows(source, summary)
         quiet_loading()

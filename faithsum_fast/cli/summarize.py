@@ -33,6 +33,7 @@ def _layers(text: str) -> str | list[int]:
 @setting("--preset", PRESETS, "The attribution paper's penalties, style and clean-up.")
 @click.option("--citations/--no-citations", default=True, show_default=True, help="Cite sources for each sentence.")
 @click.option("--speculate/--no-speculate", default=True, show_default=True, help="Guess tokens ahead and check them.")
+@click.option("--draft-model", metavar="NAME", help="A small model with the same tokenizer, to guess tokens ahead.")
 @click.option("--num-beams", type=int, help="With BART or PROM; 1 is greedy.  [default: the model's]")
 @click.option("--length-penalty", type=float, help="With BART or PROM.  [default: the model's]")
 @click.option("--no-repeat-ngram-size", type=int, help="With BART or PROM.  [default: the model's]")

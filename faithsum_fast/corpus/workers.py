@@ -29,7 +29,13 @@ class ResultSource(NamedTuple):
 
 
 def loaded_within(
-    budget: Budget, model: str, dtype: str | None, device: str | None, revision: str | None, quantize: str | None
+    budget: Budget,
+    model: str,
+    dtype: str | None,
+    device: str | None,
+    revision: str | None,
+    quantize: str | None,
+    draft_model: str | None = None,
 ) -> Summarizer:
     """Refuses from the config alone a model that the budget cannot hold."""
 
@@ -38,7 +44,7 @@ def loaded_within(
         needs = others | {"weights": weights, "loading them": loading}
         refuse_past(total, needs, "the model", "use a smaller model or dtype")
 
-    return owning(load_model(model, dtype, device, revision, quantize, check_size))
+    return owning(load_model(model, dtype, device, revision, quantize, check_size), Summarizer, draft_model, check_size)
 
 
 @dataclass(frozen=True)
@@ -51,13 +57,16 @@ class RunSpec:
     options: Options
     revision: str | None = None
     quantize: str | None = None
+    draft_model: str | None = None
 
     def load(self, sharers: int = 1) -> PreparedMethod:
         """The process is ours, so the budget covers all of it. By default, workers on one machine split its memory."""
         budget = replace(self.options.memory, whole_process=True)
         if budget.given is None and sharers > 1:
             budget = replace(budget, given=int(0.7 * host_memory() / sharers))
-        summarizer = loaded_within(budget, self.model, self.dtype, self.device, self.revision, self.quantize)
+        summarizer = loaded_within(
+            budget, self.model, self.dtype, self.device, self.revision, self.quantize, self.draft_model
+        )
         return prepare_method(summarizer, replace(self.options, memory=budget))
 
     @contextmanager

@@ -82,6 +82,7 @@ class Preparer:
         record = {"model": info.name, "dtype": str(model.dtype).removeprefix("torch."), **recorded}
         record |= {"revision": info.revision} if info.revision else {}
         record |= {"quantize": model.quantize} if model.quantize else {}
+        record |= {"draft_model": engine.draft.name} if engine.draft else {}
         record |= {"columns": options.columns} if options.columns else {}
         splitter()  # imported now, so that the memory budget counts it
         checker, memory = self._checker(model, settings), options.memory
