@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from faithsum_fast.errors import FaithsumError
-from faithsum_fast.models.base import context_of
-from faithsum_fast.models.classifiers import BartClassifier, PaddedClassifier
+from faithsum_fast.models.classifiers import BartClassifier, PaddedClassifier, most_tokens_of, reads_segments
 from faithsum_fast.models.disk_cache import DiskCache
 from faithsum_fast.models.loading import choose_device, choose_dtype, load_tokenizer, load_weights, loading
 from faithsum_fast.models.pretrained import checkpoint_weights
@@ -29,8 +28,9 @@ class PairClassifier:
         config = model.config
         self.name, self.tokenizer = name, tokenizer
         self.labels: list[str] = [config.id2label[index] for index in range(config.num_labels)]
-        # RoBERTa's table of positions has two rows that no token uses.
-        self.most_tokens: int = min(tokenizer.model_max_length, context_of(config) - 2)
+        self.most_tokens = most_tokens_of(model, tokenizer)
+        # Some tokenizers, such as ALBERT's, give segment ids only when asked. None leaves it to the tokenizer.
+        self._segments = reads_segments(config) or None
         self._batch_tokens = BATCH_TOKENS[model.device.type]
         self.batch_bytes = 4 * self._batch_tokens * (16 * config.hidden_size + self.most_tokens)
         if not isinstance(model, BartClassifier):
@@ -86,7 +86,14 @@ class PairClassifier:
         if not distinct:
             return found
         firsts, seconds = map(list, zip(*distinct, strict=True))
-        encoded = self.tokenizer(firsts, seconds, truncation=True, max_length=limit, split_special_tokens=True)
+        encoded = self.tokenizer(
+            firsts,
+            seconds,
+            truncation=True,
+            max_length=limit,
+            split_special_tokens=True,
+            return_token_type_ids=self._segments,
+        )
         inputs = [{name: rows[index] for name, rows in encoded.items()} for index in range(len(distinct))]
         with torch.inference_mode(), BufferPool().in_use():
             for batch in _batches([len(ids) for ids in encoded.input_ids], self._batch_tokens):

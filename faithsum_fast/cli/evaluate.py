@@ -10,8 +10,10 @@ import click
 from click.core import ParameterSource
 
 from faithsum_fast.cli.common import input_from, input_options, quiet_loading, refusals
+from faithsum_fast.cli.progress import say
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.evaluation.base import PAPER_JUDGE, Example, Options
+from faithsum_fast.evaluation.groups import Origin, groups_of
 from faithsum_fast.evaluation.report import as_table, failures, report_of
 from faithsum_fast.evaluation.scoring import DEFAULT_METRICS, METRICS, Evaluator
 from faithsum_fast.methods.settings import DEFAULT_MODEL
@@ -72,41 +74,52 @@ def evaluate(
         source = input_from(files, options, usual_format="jsonl")
         evaluator = Evaluator(metrics, **options)
         # Imported late, so that --help and usage errors do not wait for torch.
+        from faithsum_fast.corpus.checks import json_safe
         from faithsum_fast.corpus.writing import check_output, open_output
 
         if output is not None:
             check_output(output, source.files, overwrite)
         quiet_loading()
-        ids, examples = _read(source)
+        ids, examples, origins = _read(source)
         by_default = click.get_current_context().get_parameter_source("metrics") is ParameterSource.DEFAULT
         if by_default and not any(isinstance(each, Example) and each.reference for each in examples):
             left_out = evaluator.needing_reference
             evaluator = Evaluator([name for name in metrics if name not in left_out], **options)
             evaluator.notes.append(f"{', '.join(left_out)} is left out, since no row has a `reference`")
-        report = report_of(evaluator, ids, evaluator.attempt(examples))
-        if report["scored"] and output is not None:
-            with open_output(output) as file:
-                file.write(json.dumps(report, indent=1) + "\n")
+        outcomes = evaluator.attempt(examples)
+        scored = {number: each for number, each in origins.items() if not isinstance(outcomes[number], FaithsumError)}
+        notes = evaluator.notes_on(
+            [each for i, each in enumerate(examples) if isinstance(each, Example) and i in scored]
+        )
+        report = report_of(evaluator, ids, outcomes, notes, groups_of(scored))
         for failure in failures(report):
             click.echo(printable(f"Error: {failure}"), err=True)
         if report["scored"]:
-            click.echo(printable(as_table(report)))
+            try:
+                if output is not None:
+                    with open_output(output, overwrite) as file:
+                        file.write(json.dumps(json_safe(report), indent=1) + "\n")
+            finally:  # the scores are shown even if they cannot be stored
+                say(printable(as_table(report)), sys.stdout)
     sys.exit(0 if not report["failed"] else 1 if report["scored"] else 2)
 
 
-def _read(source: Any) -> tuple[list[Any], list[Example | FaithsumError]]:
-    """Each row's id, and its example or why it has none."""
-    from faithsum_fast.evaluation.rows import example_of
+def _read(source: Any) -> tuple[list[Any], list[Example | FaithsumError], dict[int, Origin]]:
+    """Each row's id and its example, or why it has none; and the origins of the examples."""
+    from faithsum_fast.evaluation.rows import example_of, settings_of
     from faithsum_fast.methods.rows import id_of
 
-    ids, examples = list[Any](), list[Example | FaithsumError]()
-    for number, row in enumerate(source):
+    ids, examples, origins = list[Any](), list[Example | FaithsumError](), dict[int, Origin]()
+    for number, (file, row) in enumerate(source.with_files()):
         ids.append(number)
         try:
             ids[-1] = id_of(row, number, None if "input" in row else source.columns)
-            examples.append(example_of(row, source.columns))
+            example = example_of(row, source.columns)
         except FaithsumError as error:
             examples.append(error)
+        else:
+            examples.append(example)
+            origins[number] = Origin(file, example.document, settings_of(row))
     if not ids:
         raise FaithsumError("the input has no rows")
-    return ids, examples
+    return ids, examples, origins

@@ -48,6 +48,7 @@ def process(
             # Imported late, so that --help and usage errors do not wait for torch.
             from faithsum_fast.corpus.results import ResultFile
             from faithsum_fast.corpus.workers import RunSpec
+            from faithsum_fast.corpus.writing import claimed
             from faithsum_fast.options import Options
 
         # Files are read between steps, so that the same file always makes the same batches.
@@ -57,11 +58,13 @@ def process(
         # A flag's own default must not override a stored setting.
         keywords = {name: value for name, value in options.items() if name in given or name not in task.settings}
         spec = RunSpec(model, dtype, device, Options.parse(task, keywords, stored), revision, quantize, draft_model)
-        _check_outputs(source, output, html, overwrite, resume)
+        _check_outputs(source, options["heads"], output, html, overwrite, resume)
         rows, several = _rows(source, summary)
         quiet_loading()
         run = stack.enter_context(spec.started(workers, ray_address))
-        file = stack.enter_context(ResultFile.opened(output, resume)) if output else None
+        if html:  # first, so that a refusal leaves the results as they were
+            stack.enter_context(claimed(html, _may_replace(html, overwrite, resume)))
+        file = stack.enter_context(ResultFile.opened(output, resume, overwrite)) if output else None
         counts = Counter[bool]()  # by whether the row failed
         if file and output and resume and output.is_file() and output.stat().st_size:
             counts.update(result.error is not None for result in file.earlier(rows, run.settings()))
@@ -94,15 +97,22 @@ def _stored_settings(output: Path, given: dict[str, Any]) -> dict[str, Any]:
     return settings_to_resume(output, given)
 
 
-def _check_outputs(source: Any, output: Path | None, html: Path | None, overwrite: bool, resume: bool) -> None:
+def _check_outputs(
+    source: Any, heads: str | None, output: Path | None, html: Path | None, overwrite: bool, resume: bool
+) -> None:
     from faithsum_fast.corpus.writing import check_output
 
+    inputs = [*source.files, *filter(None, [heads])]
     if output:
-        check_output(output, source.files, overwrite or resume, source.paths, "--resume or --overwrite")
+        check_output(output, inputs, overwrite or resume, source.paths, "--resume or --overwrite")
     if html:
-        check_output(html, source.files, overwrite or (resume and is_page(html)))
+        check_output(html, inputs, _may_replace(html, overwrite, resume))
     if output and html and output.resolve() == html.resolve():
         raise FaithsumError("-o and --html name the same file")
+
+
+def _may_replace(html: Path, overwrite: bool, resume: bool) -> bool:
+    return overwrite or (resume and is_page(html))
 
 
 def _rows(source: Any, summary: str | None) -> tuple[Iterator[Any], bool]:

@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -9,6 +11,7 @@ from faithsum_fast.errors import FaithsumError
 from faithsum_fast.methods.rows import Unreadable
 
 Item = dict[str, Any] | Unreadable
+Warn = Callable[[str], None]  # tells the user what was left out, or may have been misread
 
 
 def undecodable(encoding: str) -> str:
@@ -24,5 +27,11 @@ def check_decoded(text: str, encoding: str) -> None:
 
 def json_safe(value: Any) -> Any:
     """The value as JSON will store it: dates and the like become text, and NaN becomes null."""
-    text = json.dumps(value, default=lambda other: float(other) if isinstance(other, Decimal) else str(other))
-    return json.loads(text, parse_constant=lambda _: None)
+    return json.loads(json.dumps(value, default=_stand_in), parse_constant=lambda _: None)
+
+
+def _stand_in(value: Any) -> float | str:
+    if isinstance(value, bytes):  # some programs store their texts as bytes
+        with suppress(UnicodeError):
+            return value.decode()
+    return float(value) if isinstance(value, Decimal) else str(value)

@@ -62,7 +62,7 @@ class Cluster:
             else:
                 # Even with usage reporting off, Ray's API server asks cloud metadata services where it is running.
                 with patch("ray._private.node.Node.start_api_server"):
-                    cores = max(workers or 1, len(os.sched_getaffinity(0)))
+                    cores = max(workers or 1, usable_cores())
                     ray.init("local", num_cpus=cores, include_dashboard=False, **quiet)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise FaithsumError(f"cannot {f'join Ray at {address}' if address else 'start Ray'}: {error}") from error
@@ -111,6 +111,14 @@ class Cluster:
                         yield answer
             except ray.exceptions.RayError as error:
                 raise FaithsumError(f"a batch failed on Ray: {error}") from error
+
+
+def usable_cores() -> int:
+    """Ray's count, which knows a container's quota, unless this process is pinned to fewer cores."""
+    from ray._private.utils import get_num_cpus
+
+    count = int(get_num_cpus(override_docker_cpu_warning=True))
+    return min(count, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else count
 
 
 def batches(items: Iterable[Any], size: int) -> Iterator[Sequence[Any]]:

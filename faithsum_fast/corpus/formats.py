@@ -3,7 +3,8 @@
 STANDARD_INPUT = "-"
 ENDINGS = {
     **dict.fromkeys((".txt", ".text", ".md", ".markdown"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".jl"), "jsonl"),
     **{f".{name}": name for name in ("json", "csv", "tsv", "parquet")},
+    **dict.fromkeys((".xlsx", ".xlsm"), "excel"),
 }
 FORMATS = tuple(dict.fromkeys(ENDINGS.values()))

@@ -2,26 +2,29 @@
 
 import codecs
 import io
-import json
 import logging
 import os
+import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, TextIO
+from threading import Lock
+from typing import Any, BinaryIO, TextIO
 
 from faithsum_fast.corpus import tables
-from faithsum_fast.corpus.checks import Item, check_decoded, json_safe, undecodable
+from faithsum_fast.corpus.checks import Item, check_decoded, undecodable
+from faithsum_fast.corpus.delimited import begins_like_a_table, delimited_rows
 from faithsum_fast.corpus.formats import ENDINGS, STANDARD_INPUT
+from faithsum_fast.corpus.json_rows import json_items, json_lines
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.methods.rows import MOST_CHARACTERS, OVER_THE_LIMIT, FileText, Unreadable
 from faithsum_fast.results.columns import Columns
+from faithsum_fast.results.terminal import printable
 
-LONGEST_LINE = 8 * MOST_CHARACTERS  # JSON may spend six characters on one
+MOST_WARNINGS = 20
+_OPENINGS = {"jsonl": r'\{ *"', "json": r'(\[\s*\{|\{)\s*"'}  # no prose begins like these
 
 _log = logging.getLogger("faithsum_fast")
 
@@ -44,12 +47,19 @@ class Input:
             raise FaithsumError(f"unknown encoding {self.encoding!r}: try cp1252, utf-16 or latin-1") from None
         named = self.paths or [STANDARD_INPUT] * (self.dataset is None)
         self.files = [file for path in named for file in (_files_in(path) if _is_plain_folder(path) else [path])]
+        self._found: dict[str, str | None] = {}  # the format that a file's opening shows
+        self._pipes: dict[str, Any] = {}  # those whose opening has been looked at
+        self._warned, self._warning = set[str](), Lock()
 
     def __iter__(self) -> Iterator[Item]:
+        return (row for _, row in self.with_files())
+
+    def with_files(self) -> Iterator[tuple[str, Item]]:
+        """Each row, after the name of its file or data set."""
         for path in self.files:
-            yield from self.rows_of(path)
+            yield from ((path, row) for row in self.rows_of(path))
         if self.dataset is not None:
-            yield from self.dataset.rows()
+            yield from ((self.dataset.name, row) for row in self.dataset.rows())
 
     @property
     def piped(self) -> bool:
@@ -67,7 +77,8 @@ class Input:
     def format_of(self, path: str) -> str:
         if os.path.isdir(path):
             return "saved data set"
-        return self.input_format or ENDINGS.get(Path(path).suffix.lower(), self.usual_format)
+        named = self.input_format or ENDINGS.get(Path(path).suffix.lower())
+        return named or self._format_by_opening(path) or self.usual_format
 
     def rows_of(self, path: str) -> Iterator[Item]:
         """A text file is one row, with its path as `id`. An error that ends a file becomes its last row."""
@@ -75,34 +86,88 @@ class Input:
         try:
             if kind == "saved data set":
                 yield from tables.DataSet(path).rows()
-            elif kind == "parquet":
-                yield from tables.parquet_rows(path)
-            else:
-                readers: dict[str, Any] = {"text": _text, "jsonl": _json_lines, "json": _json}
-                read = readers.get(kind) or partial(tables.delimited_rows, columns=self.columns)
-                with self.opened(path, "" if kind == "text" else None) as file:
-                    yield from read(file, name)
+                return
+            with self._binary(path) as stream:
+                yield from self._text_row(stream, name) if kind == "text" else self._table_rows(stream, kind, name)
         except UnicodeError:
             yield Unreadable({"id": name}, f"{name} is {undecodable(self.encoding)}")
         except (OSError, FaithsumError) as error:
             yield Unreadable({"id": name}, f"cannot read {name}: {getattr(error, 'strerror', None) or error}")
 
     @contextmanager
-    def opened(self, path: str, newline: str | None = None) -> Iterator[TextIO]:
+    def opened(self, path: str) -> Iterator[TextIO]:
+        with self._binary(path) as stream, self._decoded(stream) as file:
+            yield file
+
+    def _text_row(self, stream: BinaryIO, name: str) -> Iterator[Item]:
+        with self._decoded(stream, newline="") as file:
+            text = file.read(MOST_CHARACTERS + 1)
+        check_decoded(text, self.encoding)
+        if len(text) > MOST_CHARACTERS:
+            raise FaithsumError(f"it {OVER_THE_LIMIT}")
+        if self.input_format is None and begins_like_a_table(text, self.columns):
+            self._warn(
+                f"{name} begins like a table, and is read as one document: for its rows, add --input-format csv."
+            )
+        yield {"id": name, "document": FileText(text.removeprefix("\ufeff"))}
+
+    def _table_rows(self, stream: BinaryIO, kind: str, name: str) -> Iterator[Item]:
+        """The stream need not be a file, or able to seek."""
+        if kind == "parquet":
+            yield from tables.parquet_rows(stream)
+        elif kind == "excel":
+            from faithsum_fast.corpus.excel import excel_rows
+
+            yield from excel_rows(stream, name, self.columns, self._warn)
+        else:
+            with self._decoded(stream) as file:
+                if kind in ("csv", "tsv"):
+                    yield from delimited_rows(file, name, self.columns, self._warn)
+                else:
+                    yield from (json_lines if kind == "jsonl" else json_items)(file, name)
+
+    def _warn(self, message: str) -> None:
+        """Once, though `count` reads the same files in another thread."""
+        with self._warning:
+            if message not in self._warned and len(self._warned) < MOST_WARNINGS:
+                self._warned.add(message)
+                last = " Further warnings about the input are not shown." * (len(self._warned) == MOST_WARNINGS)
+                _log.warning("%s", printable(message + last))
+
+    def _format_by_opening(self, path: str) -> str | None:
+        """Finds JSON in a pipe, or in a file whose ending says nothing."""
+        if path not in self._found:
+            opening = ""
+            with suppress(OSError, UnicodeError), self._binary(path, keep=True) as stream:  # reading reports these
+                opening = stream.peek().decode(self.encoding, "replace").lstrip("\ufeff \t\r\n")
+            self._found[path] = next((kind for kind, begins in _OPENINGS.items() if re.match(begins, opening)), None)
+        return self._found[path]
+
+    @contextmanager
+    def _binary(self, path: str, keep: bool = False) -> Iterator[Any]:
+        """With `keep` a pipe stays open for the next call, since it cannot be opened at its start again."""
+        if (stream := self._pipes.pop(path, None)) is None and path == STANDARD_INPUT:
+            # Python aborts at exit if a thread is still waiting inside standard input's own buffer.
+            stream = _Borrowed(getattr(sys.stdin.buffer, "raw", sys.stdin.buffer))
+        stream = stream or open(path, "rb")  # noqa: SIM115
+        if keep and (path == STANDARD_INPUT or not os.path.isfile(path)):
+            self._pipes[path] = stream
+            yield stream
+        else:
+            with stream:
+                yield stream
+
+    @contextmanager
+    def _decoded(self, stream: BinaryIO, newline: str | None = None) -> Iterator[TextIO]:
         """A byte that does not decode becomes a lone surrogate, so that it costs only its own row."""
         encoding = "utf-8-sig" if codecs.lookup(self.encoding).name == "utf-8" else self.encoding
-        if path != STANDARD_INPUT:
-            with open(path, encoding=encoding, errors="surrogateescape", newline=newline) as file:
-                yield file
-            return
-        # Python aborts at exit if a thread is still waiting inside standard input's own buffer.
-        piped = io.TextIOWrapper(
-            getattr(sys.stdin.buffer, "raw", sys.stdin.buffer), encoding, "surrogateescape", newline
-        )
-        try:
-            yield piped
-        finally:
-            piped.detach()
+        with io.TextIOWrapper(stream, encoding, "surrogateescape", newline) as file:
+            yield file
+
+
+class _Borrowed(io.BufferedReader):
+    def close(self) -> None:
+        """Leaves the stream open for its owner."""
 
 
 def _is_plain_folder(path: str) -> bool:
@@ -110,71 +175,9 @@ def _is_plain_folder(path: str) -> bool:
 
 
 def _files_in(folder: str) -> list[str]:
-    """The files of known formats at any depth, sorted by path. Hidden files and folders are skipped."""
+    """The files of known formats at any depth, sorted by path. Hidden files and Office's locks are skipped."""
     found = sorted(path for path in Path(folder).rglob("*") if path.is_file())
-    shown = [path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
+    shown = [path for path in found if not any(part.startswith((".", "~$")) for part in path.relative_to(folder).parts)]
     if others := [path for path in shown if path.suffix.lower() not in ENDINGS]:
         _log.warning("Files of other kinds in %r are left out: %d, such as %r.", folder, len(others), others[0].name)
     return [str(path) for path in shown if path.suffix.lower() in ENDINGS]
-
-
-def _text(file: TextIO, name: str) -> Iterator[Item]:
-    text = file.read(MOST_CHARACTERS + 1)
-    check_decoded(text, file.encoding)
-    if len(text) > MOST_CHARACTERS:
-        raise FaithsumError(f"it {OVER_THE_LIMIT}")
-    yield {"id": name, "document": FileText(text.removeprefix("\ufeff"))}
-
-
-def _json_lines(file: TextIO, name: str) -> Iterator[Item]:
-    for number, line in enumerate(iter(partial(file.readline, LONGEST_LINE), ""), 1):
-        if number == 1 and "\0" in line:  # the whole file is in another encoding
-            check_decoded(line, file.encoding)
-        if number == 1 and line.strip() == "[":
-            raise FaithsumError("it is one JSON list, not JSON Lines: add --input-format json")
-        try:
-            if len(line) == LONGEST_LINE:
-                while (rest := file.readline(LONGEST_LINE)) and not rest.endswith("\n"):
-                    pass
-                line = line[:200]
-                raise FaithsumError(f"the row {OVER_THE_LIMIT}")
-            check_decoded(line, file.encoding)
-            if not (text := line.removeprefix("\ufeff")).strip():  # concatenated files keep their byte order marks
-                continue
-            row = json.loads(text, parse_constant=lambda _: None)  # NaN would make the output invalid JSON
-            if not isinstance(row, dict):
-                raise FaithsumError("not a JSON object")
-        except (ValueError, RecursionError) as error:
-            invalid = isinstance(error, json.JSONDecodeError) and f"not valid JSON ({error.msg}, column {error.colno})"
-            yield Unreadable({"line": line.rstrip("\n")}, f"{name}, line {number}: {invalid or error}")
-        else:
-            yield row
-
-
-def _json(file: TextIO, name: str) -> Iterator[Item]:
-    """A list of rows, or rows one after another."""
-    import ijson
-
-    def read(size: int) -> bytes:
-        check_decoded(text := file.read(size), file.encoding)
-        return text.encode()
-
-    events = ijson.parse(SimpleNamespace(read=read), multiple_values=True)
-    try:
-        for number, row in enumerate(ijson.items(_without_outer_lists(events), ""), 1):
-            if isinstance(row, dict | str):
-                yield json_safe(row) if isinstance(row, dict) else {"document": row}
-            else:
-                yield Unreadable({"value": json_safe(row)}, f"{name}, item {number}: not a JSON object")
-    except ijson.JSONError as error:
-        problem = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
-        raise FaithsumError(f"not valid JSON ({' '.join(problem.split())[:160]})") from error
-
-
-def _without_outer_lists(events: Iterable[tuple[str, str, Any]]) -> Iterator[tuple[str, str, Any]]:
-    inside = False
-    for prefix, event, value in events:
-        if not prefix and event in ("start_array", "end_array"):
-            inside = event == "start_array"
-        else:
-            yield prefix.partition(".")[2] if inside else prefix, event, value

@@ -1,14 +1,14 @@
 """The file of results, which holds whole rows in input order whenever a run stops, and can be resumed."""
 
-import fcntl
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from faithsum_fast.corpus.checks import json_safe
 from faithsum_fast.corpus.resuming import Change, changes, completed, conflicts
-from faithsum_fast.corpus.writing import as_line
+from faithsum_fast.corpus.writing import as_line, claimed
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.methods.rows import input_of
 from faithsum_fast.results.summary import FORMAT, Summary
@@ -35,15 +35,10 @@ class ResultFile:
 
     @classmethod
     @contextmanager
-    def opened(cls, path: Path, resume: bool) -> Iterator["ResultFile"]:
-        with path.open("ab", buffering=0) as file:
-            if path.is_file():
-                try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise FaithsumError(f"another run is writing {path}: wait for it to end") from None
-                if not resume:
-                    file.truncate(0)
+    def opened(cls, path: Path, resume: bool, overwrite: bool) -> Iterator["ResultFile"]:
+        with claimed(path, resume or overwrite) as file:
+            if overwrite and path.is_file():
+                file.truncate(0)
             yield cls(path, file)
 
     def earlier(self, rows: Iterator[Any], settings: Mapping[str, Any]) -> Iterator[Summary]:
@@ -57,7 +52,7 @@ class ResultFile:
                 result = _parsed(self._path, line, number)
                 _refuse(self._path, changes(result.settings, settings))
                 row = next(rows, None)
-                if row is None or json.loads(json.dumps(input_of(row))) != result.input:
+                if row is None or json_safe(input_of(row)) != json_safe(result.input):
                     problem = "has no row" if row is None else "differs at row"
                     raise FaithsumError(
                         f"{self._path} was made from other input, which {problem} {number}: {_ELSEWHERE}"
@@ -79,7 +74,7 @@ class ResultFile:
 
 def _parsed(path: Path, line: bytes, number: int) -> Summary:
     problem = "is not a result"
-    with suppress(ValueError, KeyError, TypeError, AttributeError):
+    with suppress(ValueError, RecursionError, KeyError, TypeError, AttributeError):
         row = json.loads(line)
         if (version := row.pop("format")) != FORMAT or not line.endswith(b"\n"):
             problem = f"has format {version!r}, and this version reads {FORMAT}"

@@ -1,87 +1,46 @@
-"""Reads CSV, TSV, Parquet and Hugging Face data sets."""
+"""Reads Parquet and Hugging Face data sets."""
 
-import csv
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, islice
-from typing import Any, TextIO
+from tempfile import TemporaryFile
+from typing import Any, BinaryIO
 
-from faithsum_fast.corpus.checks import Item, check_decoded, json_safe
+from faithsum_fast.corpus.checks import Item, json_safe
 from faithsum_fast.errors import FaithsumError, optional_module
-from faithsum_fast.methods.rows import MOST_CHARACTERS, Unreadable
-from faithsum_fast.results.columns import Columns, could_be
 
-DELIMITERS = ",;\t|"
-NO_DELIMITER = "\uffff"  # for a single column, whose commas are text
-HEADER_WITHIN = 30  # lines at the top of a file that are searched for the header
 PARQUET_BATCH = 64
+MOST_PIPED_BYTES = 4 * 10**9  # of Parquet
 
 
-def delimited_rows(file: TextIO, name: str, columns: Columns) -> Iterator[Item]:
-    """Reads CSV or TSV. The header and the delimiter are found by looking for the document's column."""
-    csv.field_size_limit(max(csv.field_size_limit(), 2 * MOST_CHARACTERS))
-    if not any(map(str.strip, opening := list(islice(file, HEADER_WITHIN)))):
+@contextmanager
+def seekable(stream: BinaryIO, most_bytes: int) -> Iterator[BinaryIO]:
+    """Parquet and Excel keep their index at the end, so a stream that cannot seek is first copied to a file."""
+    if stream.seekable():
+        yield stream
         return
-    start, delimiter, header = _header(opening, file.encoding, columns)
-    reader = csv.reader(chain(opening[start + 1 :], file), delimiter=delimiter, strict=True)
-    in_step = True  # False after a broken row, while the lines that follow may be the rest of its text
-    while True:
-        place, cells = f"{name}, line {start + 2 + reader.line_num}", []
-        try:
-            if (read := next(reader, None)) is None:
-                return
-            cells = read
-            if not any(map(str.strip, cells)) or [cell.strip() for cell in cells] == header:
-                continue
-            in_step = not any(map(str.strip, cells[len(header) :])) and (in_step or len(cells) >= len(header))
-            check_decoded("".join(cells), file.encoding)
-            if not in_step:
-                raise FaithsumError(
-                    f"the header has {len(header)} cells and this row {len(cells)}: put text that holds "
-                    f"{delimiter!r} or a line break in double quotes"
-                )
-        except (csv.Error, FaithsumError) as error:
-            hint = ": a cell that starts with a quote must end with one, and double those inside it"
-            in_step &= not isinstance(error, csv.Error)
-            yield Unreadable({"cells": cells}, f"{place}: {error}{hint * isinstance(error, csv.Error)}")
-        else:
-            padded = cells + [""] * (len(header) - len(cells))
-            pairs = enumerate(zip(header, padded, strict=False), 1)
-            yield {column or f"column {number}": cell for number, (column, cell) in pairs if column or cell}
+    with TemporaryFile() as copy:
+        while block := stream.read(2**20):
+            copy.write(block)
+            if copy.tell() > most_bytes:
+                raise FaithsumError(f"it has over {most_bytes // 10**6:,} MB, which is the limit: split it")
+        copy.seek(0)
+        yield copy
 
 
-def _header(lines: Sequence[str], encoding: str, columns: Columns) -> tuple[int, str, list[str]]:
-    found = []
-    for index, line in enumerate(lines):
-        for delimiter in DELIMITERS if len(line) < 100_000 else ():
-            with suppress(csv.Error):
-                cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-                if any(could_be("document", cell, columns) for cell in cells):
-                    found.append((index, delimiter if len(cells) > 1 else NO_DELIMITER, cells))
-    if not found:
-        check_decoded(first := next(filter(str.strip, lines)).strip(), encoding)
-        wanted = f"`{columns['document']}`" if "document" in columns else "`document`, `article` or `text`"
-        raise FaithsumError(f"no header names {wanted} (see --document-column). It begins: {first[:120]}")
-    # A title line such as "Article" also matches, so prefer a line with several cells.
-    best = next((each for each in found if sum(map(bool, each[2])) > 1), found[0])
-    if twice := next((cell for index, cell in enumerate(best[2]) if cell and cell in best[2][:index]), None):
-        raise FaithsumError(f"two columns are named `{twice}`: rename one")
-    return best
-
-
-def parquet_rows(path: str) -> Iterator[Item]:
+def parquet_rows(stream: BinaryIO) -> Iterator[Item]:
     arrow = optional_module("pyarrow", "data", "Parquet")
     from pyarrow.parquet import ParquetFile
 
-    try:
-        with ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            for batch in file.iter_batches(PARQUET_BATCH):
-                yield from map(json_safe, batch.to_pylist())
-    except arrow.ArrowException as error:
-        raise FaithsumError(str(error)) from error
+    with seekable(stream, MOST_PIPED_BYTES) as whole:
+        try:
+            with ParquetFile(whole, buffer_size=2**20, pre_buffer=False) as file:
+                for batch in file.iter_batches(PARQUET_BATCH, use_threads=False):
+                    yield from map(json_safe, batch.to_pylist())
+        except (arrow.ArrowException, ValueError, OverflowError) as error:  # such as a date past the year 9999
+            raise FaithsumError(str(error)) from error
 
 
 def is_saved_data_set(path: str) -> bool:

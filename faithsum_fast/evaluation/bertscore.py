@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoTokenizer, GPT2Tokenizer, RobertaTokenizer
 
 from faithsum_fast.errors import FaithsumError, optional_module
 from faithsum_fast.evaluation.base import Example, Options, Scorer, Values
+from faithsum_fast.models.classifiers import most_tokens_of
 from faithsum_fast.models.loading import choose_device, load_tokenizer, loading
 
 NAMES = ("bertscore_precision", "bertscore_recall", "bertscore_f1")
@@ -21,9 +22,12 @@ def load(options: Options) -> Scorer:
             raise FaithsumError(f"bert-score takes any name with `t5` in it for a T5 model: rename {name}")
         layer = _layer(options, library.utils.model2layers, config)
         scorer = library.BERTScorer(name, layer, device=str(choose_device(options.device)))
-    # A tokenizer that names no limit has one of 1e30, which overflows in the library. RoBERTa reserves two positions.
-    if scorer._tokenizer.model_max_length > (positions := getattr(config, "max_position_embeddings", 512)):
-        scorer._tokenizer.model_max_length = positions - 2 * ("roberta" in config.model_type)
+        # With these two, BERTScore reads the first word after a space. The library asks for that in each call, and
+        # transformers 5 heeds it only when the tokenizer is made.
+        if isinstance(scorer._tokenizer, GPT2Tokenizer | RobertaTokenizer):
+            scorer._tokenizer = AutoTokenizer.from_pretrained(name, add_prefix_space=True, trust_remote_code=False)
+    # A tokenizer that names no limit has one of 1e30, which overflows in the library.
+    scorer._tokenizer.model_max_length = most_tokens_of(scorer._model, scorer._tokenizer)
 
     def score(examples: Sequence[Example]) -> Iterator[Values]:
         # The library fails on an empty text.

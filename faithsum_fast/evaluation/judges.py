@@ -1,10 +1,11 @@
 """Language models that answer a metric's questions: one on our engine, or one behind an endpoint."""
 
 import os
+import re
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from faithsum_fast.calls.ordered import in_order
 from faithsum_fast.engine.engine import Engine
@@ -15,6 +16,7 @@ from faithsum_fast.models.pretrained import load_model
 from faithsum_fast.text.chat import ChatEncoder
 
 TIMEOUT_SECONDS, RETRIES, REQUESTS_AT_ONCE = 60.0, 4, 8
+REASONING_TOKENS = 4096  # a reasoning model's limit also counts what it thinks before it answers
 
 
 class Questions(NamedTuple):
@@ -58,6 +60,12 @@ class _Rejected(FaithsumError):
     """The endpoint works, and will not take this one message."""
 
 
+def _unsupported(complaint: str) -> set[str]:
+    """The parameters that an endpoint's error says the model does not take."""
+    refusing = re.search("unsupported|not support", complaint, re.IGNORECASE)
+    return set(re.findall("max_tokens|temperature", complaint)) if refusing else set()
+
+
 class EndpointJudge:
     """Owns a client of an OpenAI-compatible endpoint, and answers interviews through it."""
 
@@ -70,6 +78,7 @@ class EndpointJudge:
         self._client = self._openai.OpenAI(
             base_url=url, api_key=self._key or "none", timeout=TIMEOUT_SECONDS, max_retries=RETRIES
         )
+        self._refused = set[str]()  # the parameters that this model has turned out not to take
 
     def answer(self, interviews: Iterable[Interview]) -> Iterator[Values | FaithsumError]:
         """Raises once the endpoint is out of reach or refuses us, rather than wait on it for every example."""
@@ -85,16 +94,26 @@ class EndpointJudge:
                 except _Rejected as error:
                     yield error
 
+    def _completion(self, max_new_tokens: int, message: str) -> Any:
+        """Reasoning models refuse `max_tokens` and a temperature, and some other servers know no other limit."""
+        while True:
+            options = {"max_tokens": max_new_tokens, "temperature": 0}
+            options = {name: value for name, value in options.items() if name not in self._refused}
+            if "max_tokens" not in options:
+                options["max_completion_tokens"] = max_new_tokens + REASONING_TOKENS
+            try:
+                messages = [{"role": "user", "content": message}]
+                return self._client.chat.completions.create(model=self._name, messages=messages, **options)
+            except self._openai.BadRequestError as error:
+                if not (refused := _unsupported(error.message) & options.keys()):
+                    raise
+                self._refused |= refused
+
     def _reply(self, max_new_tokens: int, message: str) -> str:
         # Errors are raised from None and worded here, since a server may quote the key back.
         try:
-            completion = self._client.chat.completions.create(
-                model=self._name,
-                messages=[{"role": "user", "content": message}],
-                max_tokens=max_new_tokens,
-                temperature=0,
-            )
-            return (completion.choices[0].message.content or "").strip()
+            choice = self._completion(max_new_tokens, message).choices[0]
+            text = (choice.message.content or "").strip()
         except self._openai.APIConnectionError as error:
             raise FaithsumError(f"no answer from {self._url} in {RETRIES + 1} tries: {error}") from None
         except self._openai.APIStatusError as error:
@@ -105,3 +124,9 @@ class EndpointJudge:
             raise kind(f"{self._url} answered with status {status}: {' '.join(said.split())[:300]}") from None
         except (AttributeError, LookupError, TypeError, ValueError):
             raise FaithsumError(f"{self._url} did not answer with a chat completion") from None
+        if "max_tokens" not in self._refused:
+            return text
+        if not text and choice.finish_reason == "length":
+            raise _Rejected(f"{self._name} reasoned for {REASONING_TOKENS:,} tokens and gave no answer")
+        # The larger limit no longer cuts an answer of one token.
+        return word[0] if max_new_tokens == 1 and (word := re.search(r"\w+", text)) else text

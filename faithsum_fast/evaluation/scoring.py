@@ -15,6 +15,7 @@ from faithsum_fast.evaluation.base import PAPER_JUDGE, Example, Options, Scorer,
 from faithsum_fast.methods.settings import DEFAULT_MODEL, check_choice, check_count
 
 EXAMPLES_AT_ONCE = 64
+LOST_WORDS = 0.1  # the share of a text's words that ROUGE may misread before a note says so
 
 
 class Metric(NamedTuple):
@@ -22,6 +23,7 @@ class Metric(NamedTuple):
     needs_reference: bool = False
     model_option: str | None = None
     reads: str | None = None  # how much of its input, where the metric's definition cuts it
+    edition: int = 1  # goes up when the values change, so that `compare` does not mix stored ones with new ones
 
 
 METRICS = {
@@ -32,10 +34,10 @@ METRICS = {
     "copied": Metric("extractive:load_copied", True, "copy_tokenizer"),
     "positions": Metric("extractive:load_positions", False, "copy_tokenizer"),
     "entities": Metric("entities:load", True, "entities_model"),
-    "bertscore": Metric("bertscore:load", True, "bertscore_model", "as much of a text as its model takes"),
-    "summac": Metric("summac:load", False, "summac_model", "a document's first 100 sentences"),
-    "factcc": Metric("factcc:load", False, "factcc_model", "512 tokens of a document and a sentence together"),
-    "support": Metric("support:load", False, "support_model"),
+    "bertscore": Metric("bertscore:load", True, "bertscore_model", "as much of a text as its model takes", 2),
+    "summac": Metric("summac:load", False, "summac_model", "a document's first 100 sentences", 2),
+    "factcc": Metric("factcc:load", False, "factcc_model", "512 tokens of a document and a sentence together", 2),
+    "support": Metric("support:load", False, "support_model", edition=2),
     "factscore": Metric("factscore:load", False, "factscore_model", "a document's first 3,000 words"),
 }
 DEFAULT_METRICS = tuple(name for name, metric in METRICS.items() if metric.model_option is None)
@@ -97,6 +99,15 @@ class Evaluator:
                     scored[index] |= outcome
         return [errors.get(index, values) for index, values in enumerate(scored)]
 
+    def notes_on(self, examples: Sequence[Example]) -> list[str]:
+        """`notes`, and what else to know in reading the values of these examples."""
+        lost = sum(map(_is_lost_on_rouge, examples)) if "rouge" in self.metrics else 0
+        note = (
+            f"rouge reads only a-z and 0-9, so it means little for {lost:,} of the {len(examples):,} summaries: "
+            "they or their references are written with other letters"
+        )
+        return self.notes + [note] * bool(lost)
+
     def _problem(self, example: Example | FaithsumError) -> FaithsumError | None:
         if isinstance(example, FaithsumError):
             return example
@@ -110,6 +121,11 @@ class Evaluator:
     def _scorers(self) -> dict[str, Scorer]:
         """All scorers are loaded before any runs, so that a missing model fails before work is spent."""
         return {name: resolve_name(f"{__package__}.{METRICS[name].loader}")(self.options) for name in self.metrics}
+
+
+def _is_lost_on_rouge(example: Example) -> bool:
+    texts = (re.findall(r"\w+", text) for text in (example.summary, example.reference or ""))
+    return any(sum(not word.isascii() for word in words) > LOST_WORDS * len(words) for words in texts)
 
 
 def _checked(given: dict[str, Any]) -> Options:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from faithsum_fast.models.bart_layers import DecoderBlock, Embedding, Encoder, Packed, add_body, block_names
+from faithsum_fast.models.base import context_of
 from faithsum_fast.models.layout import Layout
 from faithsum_fast.models.weights import ModuleWeights, Weights, prepared_parts
 from faithsum_fast.ops.backend import upload
@@ -16,6 +17,21 @@ from faithsum_fast.ops.linear import Linear
 from faithsum_fast.ops.products import product_of
 
 Inputs = Sequence[Mapping[str, Sequence[int]]]  # what a tokenizer gives for each text
+XLNET_TOKENS = 512  # what it was trained on; its config names no limit
+
+
+def most_tokens_of(model: Any, tokenizer: Any) -> int:
+    """The longest input that an encoder and its tokenizer take."""
+    positions = XLNET_TOKENS if model.config.model_type == "xlnet" else context_of(model.config)
+    embeddings = getattr(getattr(model, "base_model", None), "embeddings", None)
+    # RoBERTa and its kind number positions from after the padding token's id, so the table's first rows hold none.
+    padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+    return min(tokenizer.model_max_length, positions if padding is None else positions - padding - 1)
+
+
+def reads_segments(config: Any) -> bool:
+    """Whether the model needs `token_type_ids` to tell a pair's texts apart."""
+    return getattr(config, "type_vocab_size", 0) > 1 or config.model_type == "xlnet"
 
 
 class BartClassifier:

@@ -25,7 +25,7 @@ class Estimator:
     def __init__(self, plan: Plan) -> None:
         self._plan, config = plan, plan.config()
         weights, self._loading = weight_bytes(config, plan.torch_dtype, plan.on_gpu, plan.quantize)
-        shape, itemsize = model_config_of(config), plan.torch_dtype.itemsize
+        shape, itemsize = model_config_of(config.get_text_config()), plan.torch_dtype.itemsize
         self._footprint = Footprint(shape, itemsize, weights, plan.on_gpu, by_flash=plan.on_gpu and itemsize == 2)
         self.most_tokens = shape.context - PROMPT_TOKENS - KEY_SENTENCE_TOKENS - plan.new_tokens
         if plan.random_weights:

@@ -40,7 +40,8 @@ def _load(plan: Plan) -> tuple[Any, Any]:
     torch.manual_seed(0)
     with torch.device(plan.device):
         model = AutoModelForCausalLM.from_config(plan.config(), dtype=plan.torch_dtype).eval().requires_grad_(False)
-    model.generation_config.eos_token_id = (tokenizer := small_tokenizer(model.config.vocab_size)).eos_token_id
+    tokenizer = small_tokenizer(model.config.get_text_config().vocab_size)
+    model.generation_config.eos_token_id = tokenizer.eos_token_id
     return model, tokenizer
 
 

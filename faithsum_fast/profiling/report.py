@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from faithsum_fast.kvcache.budget import format_size
+from faithsum_fast.results.markdown import code_span
 from faithsum_fast.results.terminal import printable
 
 FORMAT = 1  # of profile.json; see docs/memory.md
@@ -17,7 +18,7 @@ def as_markdown(report: dict[str, Any]) -> str:
     weights = "random weights" if plan["random_weights"] and report["kind"] == "measurement" else "weights"
     cap = "" if plan["cap"] is None else f", under a cap of {format_size(plan['cap'])}"
     title = "Estimated, not measured" if report["kind"] == "estimate" else f"Measured on {report['hardware']}"
-    parts = [f"{title}: `{plan['model']}`, {weights} in {plan['dtype']} on {plan['device']}{cap}."]
+    parts = [f"{title}: {code_span(plan['model'])}, {weights} in {plan['dtype']} on {plan['device']}{cap}."]
     components = list(dict.fromkeys(name for point in points for name in point.get("components", ())))
     rows = [["side", "method", "tokens", "outcome", "seconds", "peak", *components]]
     phases = [["side", "method", "tokens", "phase", "seconds", "peak"]]

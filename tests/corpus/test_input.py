@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from faithsum_fast import FaithsumError, Summarizer
 from faithsum_fast.cli import main
-from faithsum_fast.corpus import reading
+from faithsum_fast.corpus import json_rows, reading
 from faithsum_fast.corpus.reading import Input
 from faithsum_fast.corpus.tables import DataSet
 from faithsum_fast.methods.rows import Unreadable
@@ -104,7 +104,7 @@ def test_what_is_ambiguous_or_broken_is_named(read, name, content, expected):
 
 def test_what_is_past_the_limit_is_not_read(read, monkeypatch):
     monkeypatch.setattr(reading, "MOST_CHARACTERS", 30)
-    monkeypatch.setattr(reading, "LONGEST_LINE", 30)
+    monkeypatch.setattr(json_rows, "LONGEST_ROW", 30)
     assert "which is the limit" in read("a.txt", "a" * 31)[0]
     first, second = read("a.jsonl", json.dumps({"text": "a" * 99}) + '\n{"text": "b"}')
     assert "line 1: the row has over" in first and second == {"text": "b"}

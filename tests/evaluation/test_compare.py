@@ -8,6 +8,9 @@ from click.testing import CliRunner
 from faithsum_fast import Summarizer
 from faithsum_fast.cli import main
 from faithsum_fast.evaluation.comparison import bootstrap, summaries
+from faithsum_fast.evaluation.comparison.folder import Log
+from faithsum_fast.evaluation.comparison.scores import score
+from faithsum_fast.evaluation.scoring import METRICS, Example
 from tests.support import DOCUMENTS, recorded_steps
 
 ROWS = [{"document": text, "reference": text[:80]} for text in (DOCUMENTS[0], DOCUMENTS[2], DOCUMENTS[3])]
@@ -85,6 +88,20 @@ def test_presets_lay_out_the_papers_tables(compare, monkeypatch, preset, count):
     done, report = compare("--preset", preset, "--metrics", "rouge", "--timed-articles", "0", rows=rows)
     assert (done.exit_code, len(report["variants"]), report["settings"]["style"]) == (0, count + 1, "cnndm")
     assert report["variants"][-1]["values"]["rouge1"]["value"] == 100
+
+
+def test_the_users_text_stays_text_in_the_notes(compare):
+    rows = [{"document": "Мост закрыли. Ремонт займёт месяц.", "reference": "Мост закрыли."}]
+    done, _ = compare(*SMALL, "--instruction", "Say `less` and ``more``", rows=rows)
+    assert "instruction ``` Say `less` and ``more`` ```" in done.stdout and "rouge reads only a-z" in done.stdout
+
+
+def test_scores_of_an_older_edition_of_a_metric_are_not_reused(tmp_path, monkeypatch):
+    log, articles = Log(tmp_path / "scores.jsonl"), {0: [Example("It fell.", "It fell.")]}
+    log.add([{"metric": "length", "model": None}, articles[0][0]], values={"words": 9})
+    assert score(log, "length", {}, articles) == {0: [{"words": 9}]}
+    monkeypatch.setitem(METRICS, "length", METRICS["length"]._replace(edition=2))
+    assert score(log, "length", {}, articles) == {0: [{"words": 2}]}
 
 
 def test_intervals_are_paired():

@@ -63,12 +63,44 @@ def test_our_own_results(run, llama, tokenizer):
     assert "has format 2" in done.stderr and "2 scored, 3 failed" in done.stdout
 
 
+def result(summary, **settings):
+    return {"format": 1, "input": ROW, "summary": summary, "settings": settings}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "labels"),
+    [
+        (result("One.", method="plain"), result("One two.", method="cad", alpha=1), ["method plain", "method cad"]),
+        (result("One.", method="cad", alpha=1), result("One two.", method="cad", alpha=2), ["alpha 1", "alpha 2"]),
+        (ROW | {"summary": "One."}, ROW | {"summary": "One two."}, ["in.jsonl", "b.jsonl"]),
+    ],
+)
+def test_two_systems_get_a_score_each(run, tmp_path, first, second, labels):
+    (tmp_path / "b.jsonl").write_text(json.dumps(second))
+    done, report = run(["{oops", first], "b.jsonl", "--metrics", "length")
+    assert report["groups"] == [{"label": labels[n - 1], "rows": [n], "corpus": {"words": n}} for n in (1, 2)]
+    assert ["words", "1.00", "2.00"] in map(str.split, done.stdout.splitlines()) and f"(2) {labels[1]}" in done.stdout
+
+
+def test_parts_of_one_corpus_are_pooled(run, tmp_path):
+    (tmp_path / "b.jsonl").write_text(json.dumps(ROW | {"document": "Another."}))
+    assert "groups" not in run([ROW], "b.jsonl", "--metrics", "length")[1]
+
+
+def test_rouge_says_when_it_cannot_read_the_letters(run):
+    russian = dict.fromkeys(ROW, "Мост закрыли на ремонт.")
+    english = ROW | {"summary": "The storm shut a café and then the harbour for most of the day."}
+    done, report = run([russian, english], "--metrics", "rouge")
+    assert "means little for 1 of the 2 summaries" in report["notes"][0] and report["notes"][0] in done.stdout
+
+
 def test_bad_rows_are_reported_and_left_out(run):
     bad = {
         "line 2: not valid JSON": "{oops",
         "has no `summary`": ROW | {"summary": None},
         "`reference` must be text, not list": ROW | {"reference": ["One.", "Two."]},
         "no `document` or `sentences`": {"summary": "One."},
+        "`settings` are damaged": result("One.") | {"settings": None},
         "lone surrogate": ROW | {"summary": "\ud800"},
         "row \\x1b[2J: there is no `reference`, which is needed for rouge": ROW | {"id": "\x1b[2J", "reference": ""},
     }

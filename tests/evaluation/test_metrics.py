@@ -8,13 +8,23 @@ import pytest
 import spacy
 import torch
 from rouge_score.rouge_scorer import RougeScorer
-from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer, BertTokenizer
+from transformers import (
+    AlbertTokenizer,
+    AutoConfig,
+    AutoModel,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    BertTokenizer,
+    RobertaTokenizer,
+)
 
 from faithsum_fast import FaithsumError
+from faithsum_fast.checking.classifier import PairClassifier
 from faithsum_fast.checking.support import Checker, Claim
 from faithsum_fast.evaluation import factscore, judges
 from faithsum_fast.evaluation.scoring import METRICS, Evaluator, Example, corpus_values
 from faithsum_fast.evaluation.summac import conv, zero_shot
+from faithsum_fast.profiling.random_models import TINY_BART
 from faithsum_fast.text.sentences import Document
 from tests.support import ARTICLES, DOCUMENTS, recorded_steps
 
@@ -23,6 +33,8 @@ SUMMARY = "The harbour reopened on Sunday. Storms were closing the ferries."
 REFERENCE = "A storm closed the harbour. Ferries ran again on Sunday."
 EXAMPLE = Example(DOCUMENT, SUMMARY, REFERENCE)
 KEY = "sk-only-for-this-test"
+SHAPE = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}
+SHAPE |= {"initializer_range": 0.5}
 
 
 def score(metric, example=EXAMPLE, **options):
@@ -33,9 +45,8 @@ def score(metric, example=EXAMPLE, **options):
 def tiny_bert(folder, labels=None):
     words = sorted(set(f"{DOCUMENT} {SUMMARY} {REFERENCE} {DOCUMENTS[1]}".lower().replace(".", " . ").split()))
     vocabulary = {word: index for index, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])}
-    shape = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}
     names = {"id2label": dict(enumerate(labels))} if labels else {}
-    config = AutoConfig.for_model("bert", vocab_size=len(vocabulary), initializer_range=0.5, **shape, **names)
+    config = AutoConfig.for_model("bert", vocab_size=len(vocabulary), **SHAPE, **names)
     torch.manual_seed(0)
     (AutoModelForSequenceClassification if labels else AutoModel).from_config(config).save_pretrained(folder)
     BertTokenizer(vocab=vocabulary, model_max_length=512).save_pretrained(folder)
@@ -112,6 +123,50 @@ def test_bertscore_agrees_with_its_library(encoder):
     expected = library_score([SUMMARY, DOCUMENTS[1], SUMMARY], [REFERENCE] * 3, model_type=encoder, num_layers=2)
     np.testing.assert_allclose(found, 100 * torch.stack(expected, 1), atol=1e-3)
     assert evaluator.models == {"bertscore": "encoder, layer 2"}
+
+
+def test_bertscore_reads_robertas_first_word_after_a_space(tmp_path, monkeypatch, tokenizer):
+    """The oracle is the definition, since under transformers 5 the library itself leaves the space out."""
+    monkeypatch.chdir(tmp_path)
+    learnt = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
+    vocabulary = learnt["vocab"] | {name: 600 + i for i, name in enumerate(["<s>", "</s>", "<unk>", "<mask>"])}
+    own = RobertaTokenizer(vocab=vocabulary, merges=list(map(tuple, learnt["merges"])), pad_token="<|pad|>")
+    torch.manual_seed(0)
+    model = AutoModel.from_config(AutoConfig.for_model("roberta", vocab_size=604, pad_token_id=0, **SHAPE)).eval()
+    for part in (model, own):
+        part.save_pretrained("encoder")
+
+    def defined(space):
+        encoded = (own(space + text, return_tensors="pt") for text in (SUMMARY, REFERENCE))
+        states = (model(**each, output_hidden_states=True).hidden_states[2][0].detach() for each in encoded)
+        summary, reference = (torch.nn.functional.normalize(each) for each in states)
+        cosines = 100 * summary @ reference.T
+        precision, recall = (float(cosines.amax(axis)[1:-1].mean()) for axis in (1, 0))
+        return pytest.approx([precision, recall, 2 * precision * recall / (precision + recall)], abs=1e-3)
+
+    found = list(score("bertscore", bertscore_model="encoder", bertscore_layer=2).values())
+    assert found == defined(" ") and found != defined("")
+
+
+def test_alberts_pairs_have_their_segments():
+    pieces = [(piece, -1.0) for piece in ("<pad>", "<unk>", "[CLS]", "[SEP]", "[MASK]", "▁it", "▁fell", "▁rose")]
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("albert", vocab_size=len(pieces), embedding_size=16, **SHAPE)
+    model = AutoModelForSequenceClassification.from_config(config).eval().requires_grad_(False)
+    ids, segments = torch.tensor([[2, 5, 6, 3, 7, 3]]), torch.tensor([[0, 0, 0, 0, 1, 1]])
+    expected, without = (model(ids, token_type_ids=each).logits.softmax(1)[0] for each in (segments, None))
+    classifier = PairClassifier("tiny", model, AlbertTokenizer(vocab=pieces))
+    found = classifier.probabilities([("it fell", "rose"), ("it fell it fell", "it rose")])[0]
+    assert found == pytest.approx(expected.numpy(), rel=1e-2) and found != pytest.approx(without.numpy(), rel=0.5)
+
+
+@pytest.mark.parametrize(("family", "most"), [("bert", 40), ("albert", 40), ("roberta", 38), ("bart", 40)])
+def test_only_robertas_kind_loses_positions(bart_tokenizer, family, most):
+    shape = TINY_BART if family == "bart" else SHAPE | {"vocab_size": 600}
+    config = AutoConfig.for_model(family, max_position_embeddings=40, **shape)
+    model = AutoModelForSequenceClassification.from_config(config).eval().requires_grad_(False)
+    classifier = PairClassifier("tiny", model, bart_tokenizer)
+    assert classifier.most_tokens == most and classifier.probabilities([(DOCUMENT, SUMMARY)]).sum() == pytest.approx(1)
 
 
 def test_bertscore_with_a_tokenizer_that_names_no_limit(encoder):
@@ -245,9 +300,17 @@ class Endpoint(BaseHTTPRequestHandler):
             text = "Maybe" if "may" in question else str(question.partition(" True or")[0] in context)
         else:
             text = "- " + question.rpartition(factscore.REQUEST)[2]
-        reply = {"choices": [{"message": {"content": text}}]}
+        if reasons := body["model"].startswith("reasoner"):
+            text = (
+                ""
+                if body.get("max_completion_tokens", 0) < 1000 or "endless" in body["model"]
+                else text + "." * bool(verifying)
+            )
+        reply = {"choices": [{"message": {"content": text}, "finish_reason": "stop" if text else "length"}]}
         if trouble:
             reply = {"error": {"message": f"no luck for {self.headers['Authorization']}"}}
+        if reasons and (refused := next((name for name in ("max_tokens", "temperature") if name in body), None)):
+            trouble, reply = 400, {"error": {"message": f"Unsupported parameter: '{refused}'"}}
         self.send_response(trouble or 200)
         self.send_header("Content-Type", "application/json")
         self.send_header("Retry-After-Ms", "1")
@@ -284,6 +347,14 @@ def test_factscore_at_an_endpoint(endpoint):
     }
     assert [body["max_tokens"] for _, _, body in endpoint.seen] == [64] * 6 + [1] * 3
     assert evaluator.models == {"factscore": f"gpt-4o-mini at {endpoint.url}"}
+
+
+def test_a_reasoning_judge(endpoint):
+    example, options = Example(DOCUMENT, "Two ferries were cancelled."), {"factscore_url": endpoint.url}
+    assert score("factscore", example, factscore_model="reasoner", **options)["factscore"] == 100
+    assert len(endpoint.seen) == 4  # each parameter is refused once
+    with pytest.raises(FaithsumError, match="gave no answer"):
+        score("factscore", example, factscore_model="reasoner-endless", **options)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from click.testing import CliRunner
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from faithsum_fast import Summarizer
 from faithsum_fast.cli import main
@@ -14,6 +14,10 @@ from faithsum_fast.kvcache import budget
 from faithsum_fast.methods.tasks import SUMMARIZE
 from faithsum_fast.models.sizes import model_config_of, weight_bytes
 from faithsum_fast.options import Options
+from faithsum_fast.profiling.estimate import Estimator
+from faithsum_fast.profiling.plan import OURS, REFERENCE, Plan
+from faithsum_fast.profiling.point import measure
+from faithsum_fast.profiling.random_models import TINY
 from faithsum_fast.profiling.report import as_markdown
 from faithsum_fast.summarizer import prepare_method
 from tests.support import DOCUMENTS, opening, recorded_steps, tiny_model
@@ -98,6 +102,17 @@ def test_an_estimate_needs_no_weights_and_no_gpu(tmp_path):
     assert longest["peak_bytes"] < 40 * 2**30 and 32_000 < min(report["longest"].values()) < 128_000
     assert done.stdout.startswith("Estimated, not measured") and {p["kind"] for p in report["points"]} == {"estimate"}
     assert "add --overwrite" in faithsum(*command, "--estimate", "-o", tmp_path).stderr
+
+
+def test_a_model_whose_text_config_is_nested(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model(
+        "gemma3", text_config=TINY, vision_config=vision | {"image_size": 28, "patch_size": 14}, mm_tokens_per_image=4
+    )
+    config.save_pretrained(tmp_path)
+    plan = Plan(str(tmp_path), True, "float32", "cpu", "attention", 2, None, "")
+    assert Estimator(plan).components("plain", 1000)["cache"] == pytest.approx(1050 * 512, rel=0.1)
+    assert [measure(plan, side, "plain", 50, None)["outcome"] for side in (OURS, REFERENCE)] == ["done", "done"]
 
 
 def test_a_reference_that_runs_out_is_a_point(tmp_path):

@@ -44,6 +44,7 @@ def _figure(report: dict[str, Any]) -> Figure:
         "Filled and blue where the interval excludes 0; an arrow stands for a value off the scale.\n"
         f"{settings['model']} in {settings['dtype']}; {report['articles']} articles of {report['data']}",
         fontsize=9,
+        parse_math=False,  # a file's name may hold dollar signs
     )
     return figure
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from filelock import FileLock, Timeout
 
 from faithsum_fast.corpus.resuming import Change, changes, completed, conflicts
-from faithsum_fast.corpus.writing import write_row
+from faithsum_fast.corpus.writing import as_line, write_row
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.evaluation.comparison.variants import LEAD, Variant
 from faithsum_fast.results.summary import Summary
@@ -99,7 +99,7 @@ class Folder:
             results.append(Stored.of(row))
         elif results[index] != Stored.of(row):
             lines = (self.path / name).read_text("utf-8").split("\n")
-            lines[index] = json.dumps(row)
+            lines[index] = as_line(row).removesuffix("\n")
             self.write(name, "\n".join(lines[:-1]))
             results[index] = Stored.of(row)
 

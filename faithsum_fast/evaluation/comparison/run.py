@@ -133,10 +133,7 @@ class Comparison:
         for metric in self._evaluator.metrics:
             gc.collect()  # frees the previous metric's model before the next one loads
             torch.cuda.empty_cache()
-            articles = {
-                index: [self._examples[index]._replace(summary=folder.result(v, index).summary) for v in self._shown]
-                for index in self._kept
-            }
+            articles = {index: self._examples_of(folder, index) for index in self._kept}
             for index, outcome in score(folder.scores, metric, self.metric_options, articles).items():
                 if isinstance(outcome, FaithsumError):
                     self.left_out[index] = str(outcome)
@@ -145,6 +142,10 @@ class Comparison:
                     scored[variant, index] |= values
             self._need_an_article()
         return [[scored[variant, index] for index in self._kept] for variant in self._shown]
+
+    def _examples_of(self, folder: Folder, index: int) -> list[Example]:
+        """An article with each variant's summary."""
+        return [self._examples[index]._replace(summary=folder.result(each, index).summary) for each in self._shown]
 
     def _report(
         self,
@@ -180,7 +181,7 @@ class Comparison:
             "metrics": evaluator.metrics,
             "stem": evaluator.options.stem,
             "metric_models": evaluator.models,
-            "notes": evaluator.notes,
+            "notes": evaluator.notes_on([each for i in self._kept for each in self._examples_of(folder, i)]),
             "bootstrap": {"resamples": bootstrap.RESAMPLES, "seed": bootstrap.SEED, "confidence": bootstrap.CONFIDENCE},
             "baseline": baseline.label,
             "variants": variants,

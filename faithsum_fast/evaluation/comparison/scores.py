@@ -8,7 +8,7 @@ from tqdm import tqdm
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.evaluation.base import Example, Values
 from faithsum_fast.evaluation.comparison.folder import Log
-from faithsum_fast.evaluation.scoring import Evaluator
+from faithsum_fast.evaluation.scoring import METRICS, Evaluator
 
 
 def score(
@@ -16,9 +16,11 @@ def score(
 ) -> dict[int, list[Values] | FaithsumError]:
     """For each article, by its row number, the values of its examples or why one has none."""
     evaluator = Evaluator([metric], **options)
-    measure = {"metric": metric, "model": evaluator.models.get(metric)}
+    measure: dict[str, Any] = {"metric": metric, "model": evaluator.models.get(metric)}
     if metric == "rouge":
         measure["stem"] = evaluator.options.stem
+    if METRICS[metric].edition > 1:
+        measure["edition"] = METRICS[metric].edition
     outcomes: dict[int, list[Values] | FaithsumError] = {}
     # One article a batch, so that a resumed run has the same padding and rounding as an unbroken one.
     for index, examples in tqdm(articles.items(), desc=metric, unit=" articles", disable=None, leave=False):

@@ -7,6 +7,7 @@ from typing import Any
 from faithsum_fast.evaluation.comparison.bootstrap import excludes_zero
 from faithsum_fast.evaluation.comparison.presets import PAPER_COLUMNS
 from faithsum_fast.methods.settings import Settings
+from faithsum_fast.results.markdown import code_span
 from faithsum_fast.results.terminal import printable
 
 COLUMNS_AT_ONCE = 4
@@ -65,15 +66,16 @@ def _table(variants: Sequence[dict[str, Any]], columns: dict[str, list[str]]) ->
 
 def _notes(report: dict[str, Any]) -> Iterator[str]:
     settings, bootstrap, count = report["settings"], report["bootstrap"], report["articles"]
-    yield f"Data: the first {count + len(report['left_out'])} rows of `{report['data']}`."
+    yield f"Data: the first {count + len(report['left_out'])} rows of {code_span(report['data'])}."
     if report["left_out"]:
         yield f"Left out of every figure, since a summary or a score failed: {len(report['left_out'])}. {count} remain."
     changed = "".join(
-        f", {name} `{value}`"
+        f", {name} {code_span(value)}"
         for name, value in settings.items()
         if hasattr(Settings, name) and value is not None and (name == "style" or value != getattr(Settings, name))
     )
-    yield f"Model: `{settings['model']}` in {settings['dtype']}{changed}. Hardware: {report['hardware']}."
+    model = code_span(settings["model"])
+    yield f"Model: {model} in {settings['dtype']}{changed}. Hardware: {report['hardware']}."
     yield (
         f"In brackets: {bootstrap['confidence']}% intervals from {bootstrap['resamples']:,} resamples of the articles, "
         "the same for every variant. A difference is bold where its interval excludes 0."
@@ -88,7 +90,7 @@ def _notes(report: dict[str, Any]) -> Iterator[str]:
         )
     if "rouge" in report["metrics"]:
         yield f"rouge: {'with' if report['stem'] else 'without'} stemming."
-    yield from (f"{metric}: `{model}`." for metric, model in report["metric_models"].items())
+    yield from (f"{metric}: {code_span(model)}." for metric, model in report["metric_models"].items())
     yield from (f"{note}." for note in report["notes"])
     yield from _warnings(report["variants"])
 
@@ -99,6 +101,7 @@ def _warnings(variants: Sequence[dict[str, Any]]) -> Iterator[str]:
         for text, count in variant["warnings"].items():
             struck[text][variant["label"]] = count
     for text in sorted(struck, key=lambda text: -sum(struck[text].values()))[:WARNINGS_SHOWN]:
-        yield f"Warning, `{text}`: {'; '.join(f'{count} of {label}' for label, count in struck[text].items())}."
+        counts = "; ".join(f"{count} of {label}" for label, count in struck[text].items())
+        yield f"Warning, {code_span(text)}: {counts}."
     if len(struck) > WARNINGS_SHOWN:
         yield "Rarer warnings are in table.json."
