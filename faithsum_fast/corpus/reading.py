@@ -148,7 +148,8 @@ class Input:
         """With `keep` a pipe stays open for the next call, since it cannot be opened at its start again."""
         if (stream := self._pipes.pop(path, None)) is None and path == STANDARD_INPUT:
             # Python aborts at exit if a thread is still waiting inside standard input's own buffer.
-            stream = _Borrowed(getattr(sys.stdin.buffer, "raw", sys.stdin.buffer))
+            given: Any = sys.stdin.buffer
+            stream = _Borrowed(getattr(given, "raw", given))
         stream = stream or open(path, "rb")  # noqa: SIM115
         if keep and (path == STANDARD_INPUT or not os.path.isfile(path)):
             self._pipes[path] = stream
