@@ -1,6 +1,7 @@
 """faithsum calibrate"""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -38,7 +39,7 @@ def calibrate(
         from faithsum_fast import summarizer
         from faithsum_fast.attribution.heads import own_path
         from faithsum_fast.corpus.workers import loaded_within
-        from faithsum_fast.corpus.writing import check_output
+        from faithsum_fast.corpus.writing import check_output, claimed
         from faithsum_fast.kvcache.budget import Budget
         from faithsum_fast.methods.calibrating import PASSAGES
         from faithsum_fast.methods.rows import document_of
@@ -53,5 +54,6 @@ def calibrate(
         found = summarizer.calibrate(loaded_within(budget, model, dtype, device, revision, quantize), documents, budget)
         path = output or own_path(found.fingerprint)
         path.parent.mkdir(parents=True, exist_ok=True)
-        found.write(path)
+        with claimed(path, overwrite) if output else nullcontext():
+            found.write(path)
     click.echo(printable(f"Chose {len(found.heads)} heads on {found.statements} sentences, and wrote {path}"))

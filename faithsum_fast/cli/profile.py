@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
@@ -64,8 +65,8 @@ def profile(
     """Show peak memory and time against document length, beside transformers."""
     if model and config:
         raise click.UsageError("give --model or --config, not both")
-    with refusals():
-        from faithsum_fast.corpus.writing import check_output
+    with refusals(), ExitStack() as stack:
+        from faithsum_fast.corpus.writing import check_output, claimed
         from faithsum_fast.kvcache.budget import Budget
         from faithsum_fast.models.loading import choose_device, choose_dtype, hardware_of
         from faithsum_fast.profiling import points, report
@@ -101,6 +102,7 @@ def profile(
             output.mkdir(parents=True, exist_ok=True)
             for file in FILES:
                 check_output(output / file, (), overwrite)
+            stack.enter_context(claimed(output / FILES[0], overwrite))
         if estimate:
             found = points.estimated(plan, estimator, methods, lengths)
         else:

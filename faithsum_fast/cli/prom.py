@@ -67,7 +67,8 @@ def prepare(
             done = stack.enter_context(Cluster.joined(ray_address, workers, gpus=False)).map(lambda: work, groups)
         else:
             done = map(work, groups)
-        file, bar = stack.enter_context(open_output(output)), stack.enter_context(progress("passages", lambda: None))
+        file = stack.enter_context(open_output(output, overwrite))
+        bar = stack.enter_context(progress("passages", lambda: None))
         for found in chain.from_iterable(done):
             bar.update()
             if isinstance(found, FaithsumError):

@@ -73,6 +73,8 @@ def document_of(row: Mapping[str, Any] | Unreadable, columns: Columns | None = N
         raise FaithsumError(
             f"the row has no `document` or `sentences`; its fields are: {fields} (see --document-column)"
         )
+    if isinstance(text, list | tuple) and all(isinstance(sentence, str) for sentence in text):
+        text, sentences = None, text
     if text is not None and not isinstance(text, str):
         raise FaithsumError(f"the document must be text, not {type(text).__name__}")
     if text is None and not (isinstance(sentences, list | tuple) and all(isinstance(s, str) for s in sentences)):

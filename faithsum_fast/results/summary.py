@@ -53,4 +53,5 @@ class Summary:
 def source_of(result: Summary) -> str:
     """The text that its spans index."""
     document = field_of(result.input, "document", result.settings.get("columns"))
-    return " ".join(field_of(result.input, "sentences")) if document is None else document
+    document = field_of(result.input, "sentences") if document is None else document
+    return document if isinstance(document, str) else " ".join(document)
