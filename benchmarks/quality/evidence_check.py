@@ -10,6 +10,7 @@ from benchmarks.harness.intervals import with_intervals
 from faithsum_fast import Summarizer
 from faithsum_fast.attribution.sources import CITE_SOURCES
 from faithsum_fast.methods.tasks import CITE
+from faithsum_fast.ops.products import QUANTIZATIONS
 from faithsum_fast.options import Options
 from faithsum_fast.summarizer import summarize_variants
 from faithsum_fast.text.overlap import Overlap, ranked, words_of
@@ -27,7 +28,7 @@ def main() -> None:
         "data", type=Path, help="JSON Lines with `sentences`, `statement` and `evidence`, their indices"
     )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--quantize", choices=["int8"])
+    parser.add_argument("--quantize", choices=QUANTIZATIONS)
     parser.add_argument("--sources", nargs="+", choices=CITE_SOURCES, default=["heads", "attention"])
     parser.add_argument("--every", type=int, default=1, help="take every n-th row")
     parser.add_argument("--keep", type=Path, help="write the results here")

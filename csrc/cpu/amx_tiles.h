@@ -138,10 +138,7 @@ struct AmxLoops {
     finished.write_rows(a, kPairRows);
   }
 
-  // Each thread of a parallel region calls this for its share, with kScratch floats of its own.
-  template <class Weights, class Args> static void run(const Weights& weights, const Args& a, const float* x, float* scratch) {
-    const amx::InUse tiles;
-    if (a.rows <= kPairRows) return run_few_rows(weights, a, x, scratch);
+  template <class Weights, class Args> static void run_many_rows(const Weights& weights, const Args& a, const float* x, float* scratch) {
     // A block of rows should stay in the second cache. Long rows do so a chunk at a time, for several panels together.
     const int64_t fit = kCacheBytes / (4 * weights.words * kPairRows), pairs = ceil_div(a.rows, kPairRows);
     const bool whole = fit >= lesser<int64_t>(pairs, 4);
@@ -156,7 +153,14 @@ struct AmxLoops {
         const int64_t panel = panels * group / groups;
         run_block(weights, a, x, row, end, panel, panels * (group + 1) / groups - panel, whole ? 1 : kGroupPanels, scratch);
       }
-    _mm_sfence();
+  }
+
+  // Each thread of a parallel region calls this for its share, with kScratch floats of its own.
+  template <class Weights, class Args> static void run(const Weights& weights, const Args& a, const float* x, float* scratch) {
+    const amx::InUse tiles;
+    if (a.rows <= kPairRows) run_few_rows(weights, a, x, scratch);
+    else run_many_rows(weights, a, x, scratch);
+    _mm_sfence();  // other threads must see the stores that passed the caches by
   }
 };
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "attention_vectors.h"
-#ifdef __AMX_BF16__
+#ifdef FAITHSUM_AMX
 #include "attention_amx.h"
 #endif
 
@@ -12,7 +12,7 @@ namespace faithsum::cpu::FAITHSUM_ISA {
 template <class T> struct KernelFor {
   using Type = VectorAttention<T>;
 };
-#ifdef __AMX_BF16__
+#ifdef FAITHSUM_AMX
 template <> struct KernelFor<BF16> {
   using Type = TileAttention;
 };

@@ -91,7 +91,7 @@ class TileAttention : PieceRows<BF16> {
   static constexpr int kBandRows = 2 * amx::kRows;            // rows that are attended together
   static constexpr int kScoreStride = kSegmentKeys + kLanes;  // the extra line spreads rows over the cache's sets
   static constexpr int kValuePanel = kSegmentKeys / 2 * kLanes;
-  // Prefetching steps, in proportion to the time taken: by a third of a run's scores, and by the softmax of a few rows.
+  // The next segment is prefetched in small steps. Scoring and the softmax each take steps in proportion to their time.
   static constexpr int kScoreFetches = 5, kSoftmaxFetches = 24;
   static constexpr float kLog2E = 1.44269504f;
 

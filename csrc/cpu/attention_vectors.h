@@ -72,7 +72,8 @@ template <class T> class VectorAttention : PieceRows<T> {
   }
 
   void begin(Work work) {
-    wide = work.piece->entries * Base::group > kLanes * 3 / 4 || a.dim != words * Dot::kPerWord;
+    // The code for a few rows reads keys in whole vectors, and up to eight values at a time.
+    wide = work.piece->entries * Base::group > kLanes * 3 / 4 || a.dim != words * Dot::kPerWord || a.dim % 8;
     cached_keys = Base::of_head(a.keys, work.kv_head), cached_values = Base::of_head(a.values, work.kv_head);
     const auto place_query = [&](int64_t row) {
       float* const query = queries + row_start(row, words);

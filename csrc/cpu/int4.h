@@ -7,7 +7,7 @@ namespace faithsum::cpu::FAITHSUM_ISA {
 
 constexpr int kGroup = 32, kGroupWords = kGroup / sizeof(Int8);
 
-// The weights of kLanes columns for one word of inputs. Few processors multiply bytes, so they are taken in pairs.
+// The weights of kLanes columns for one word of inputs. x86 cannot scale a vector of bytes, so they go in pairs.
 using Pair = std::conditional_t<sizeof(Int8) == 1, uint8_t, uint16_t>;
 using Pairs = Pair __attribute__((vector_size(kLanes * sizeof(Int8))));
 constexpr Pair kEachByte = Pair(0x0101);

@@ -2,7 +2,7 @@
 // It is compiled once for each instruction set that multiplies bytes differently.
 #include "int4.h"
 #include "rounding.h"
-#ifdef __AMX_INT8__
+#ifdef FAITHSUM_AMX
 #include "amx_tiles.h"
 #endif
 
@@ -14,12 +14,13 @@ struct RoundedProduct : Int8LinearArgs {
   DType out_dtype;
   FAITHSUM_INLINE Vec results(int64_t row, int64_t column, int64_t left, Vec sum) const {
     const Ints exact = (Ints)((Bits)sum - uint32_t(kWeightOffset) * uint32_t(rounded[row].sum));
-    const Vec y = __builtin_convertvector(exact, Vec) * (load(scales + column, left) * rounded[row].scale);
+    Vec y = __builtin_convertvector(exact, Vec) * (load(scales + column, left) * rounded[row].scale);
+    keep_rounded(y);  // or the compiler might fuse it with the bias for one size of batch and not for another
     return bias ? y + load(bias + column, left) : y;
   }
 };
 
-#ifdef __AMX_INT8__
+#ifdef FAITHSUM_AMX
 using Loops = AmxLoops;
 #else
 using Loops = VectorLoops;

@@ -19,7 +19,7 @@ namespace faithsum::cpu::FAITHSUM_ISA {
 extern constexpr Kernels kernels = {
     FAITHSUM_NAME(FAITHSUM_ISA),
     kPanel,
-#ifdef __AMX_BF16__
+#ifdef FAITHSUM_AMX
     amx::kRows,
 #else
     kTileRows,

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "tiles.h"
-#ifdef __AMX_BF16__
+#ifdef FAITHSUM_AMX
 #include "amx_tiles.h"
 #endif
 
@@ -31,7 +31,7 @@ template <class T> void pack(const PackArgs& a, int threads) {
 }
 
 template <class T> void linear(const LinearArgs& given, int threads) {
-#ifdef __AMX_BF16__
+#ifdef FAITHSUM_AMX
   using Loops = std::conditional_t<std::is_same_v<T, BF16>, AmxLoops, VectorLoops>;
 #else
   using Loops = VectorLoops;

@@ -18,11 +18,13 @@ from faithsum_fast.kvcache.budget import Footprint
 from faithsum_fast.models.base import Model
 from faithsum_fast.ops.attention_plan import Reader, clip, slots_of
 
-BEST_TOKENS = 8  # a guess's confidence is its probability among so many
+BEST_TOKENS = 8  # a guess's confidence is its probability in a softmax of the draft model's best 8 logits
 # A pass is made if its guess is likelier to be accepted than this floor plus so many times the draft model's share of
 # the weights. The cap leaves a draft model that is too large at work while it is nearly always right.
 PROMISE_FLOOR, PROMISE_SLOPE, PROMISE_CAP = 0.1, 1.5, 0.6
-STEPS_SAVED, AMPLE_GUESSES = 0.25, 8  # for each token left to write, roughly, given rows for so many guesses
+# Drafting saves about a quarter of a step for each token, if a step has room for eight guesses. That must pay for the
+# draft model's prefill.
+STEPS_SAVED, AMPLE_GUESSES = 0.25, 8
 
 
 class DraftModel(NamedTuple):

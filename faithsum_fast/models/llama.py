@@ -99,10 +99,12 @@ class Llama(OwnModel):
             for kind in "qk" if family == "qwen3" else ():
                 layout.add_tensor(f"{attention}.{kind}_norm.weight", dim)
             widths = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
-            layout.add_product(f"{name}.query_key_value", hidden, widths, in_bias)
+            # Four bits do most harm here and in the early down projections. With grouped heads this matrix is small.
+            layout.add_product(f"{name}.query_key_value", hidden, widths, in_bias, sensitive=keys < queries)
             layout.add_product(f"{name}.out", queries, {f"{attention}.o_proj": hidden}, out_bias)
             layout.add_product(f"{name}.gate_up", hidden, {f"{mlp}.gate_proj": wide, f"{mlp}.up_proj": wide}, mlp_bias)
-            layout.add_product(f"{name}.down", wide, {f"{mlp}.down_proj": hidden}, mlp_bias)
+            early = layer < config.num_hidden_layers // 3
+            layout.add_product(f"{name}.down", wide, {f"{mlp}.down_proj": hidden}, mlp_bias, sensitive=early)
         return layout
 
     def __init__(self, config: Any, weights: Weights) -> None:

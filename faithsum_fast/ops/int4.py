@@ -14,7 +14,7 @@ from faithsum_fast.ops.int8 import LEAST_MAGNITUDE
 
 GROUP = 32  # inputs
 MULTIPLIERS = [m for m in range(-15, 17) if m]
-# What a row's largest weight becomes. Past the 128 that can be stored, it is clipped and all other groups gain.
+# A row is scaled until its largest weight is this. Clipping that one to 128 buys finer steps for all the others.
 LARGEST = 133
 
 

@@ -65,9 +65,11 @@ def hadamard(device: torch.device) -> Tensor:
 
 def turned(x: Tensor) -> Tensor:
     """What `turn_twin` gives, by one product: faster, but added in another order."""
-    padded = F.pad(x.float(), (0, -x.shape[1] % TURN))
+    # A user may have let torch round the factors of fp32 products to bf16. That changes only wider values.
+    dtype = torch.float32 if x.dtype in (torch.bfloat16, torch.int8) else torch.float64
+    padded = F.pad(x.to(dtype), (0, -x.shape[1] % TURN))
     with torch.autocast(x.device.type, enabled=False):
-        return (padded.reshape(-1, TURN) @ hadamard(x.device)).view(padded.shape)
+        return (padded.reshape(-1, TURN) @ hadamard(x.device).to(dtype)).view(padded.shape).float()
 
 
 def turned_chunks(weights: Sequence[Tensor]) -> Iterator[Tensor]:

@@ -57,6 +57,8 @@ def gated_product(product: Linear, gate: Tensor, up: Tensor) -> Tensor:
 def packing_sample(dtype: torch.dtype, quantize: str | None) -> int:
     """A checksum of one fixed matrix when packed. If the kernels' layout changes, so does this."""
     matrix = (torch.arange(96 * 334, device="cpu") % 251).to(dtype).view(96, 334)
-    packed = product_of((matrix, None), quantize=quantize).packed
-    assert packed is not None
-    return zlib.crc32(packed.panels.view(torch.uint8).numpy().data)
+    products = [product_of((matrix, None), quantize=kind) for kind in (quantize, at_least_eight_bits(quantize))]
+    tensors = [field for product in products for field in product.packed or () if isinstance(field, Tensor)]
+    # Scales are compared in bf16, since their last bits may follow the number of threads.
+    fields = [tensor.bfloat16() if tensor.ndim == 1 else tensor for tensor in tensors]
+    return zlib.crc32(torch.cat([field.flatten().view(torch.uint8) for field in fields]).numpy().data)

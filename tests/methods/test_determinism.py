@@ -1,4 +1,4 @@
-"""With `deterministic`, a result is the same bit for bit, however the work was batched."""
+"""On the CPU, a result is the same bit for bit, however the work was batched."""
 
 import json
 import random
@@ -57,7 +57,7 @@ def test_tokens_and_mass_do_not_depend_on_the_schedule(seed, family):
                 assert torch.equal(ours.mass, alone[index].mass)
 
 
-@pytest.mark.parametrize(("kind", "quantize"), [("llama", None), ("llama", "int8"), ("bart", None)])
+@pytest.mark.parametrize(("kind", "quantize"), [("llama", None), ("llama", "int8"), ("qwen2", "int4"), ("bart", None)])
 def test_results_are_equal_alone_and_together(tokenizer, bart_tokenizer, kind, quantize):
     options = {"deterministic": True, "max_new_tokens": 10}
     if kind == "bart":

@@ -49,7 +49,7 @@ def check(plan, dim, dtype, softmax):
         assert_close(mass - 1, expected_mass - 1, dtype if query.is_cuda else torch.float32)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(3, 1, 64), (2, 2, 22), (14, 2, 128)])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(3, 1, 64), (2, 2, 22), (2, 2, 20), (14, 2, 128)])
 def test_output_and_mass_match_the_twin(device, dtype, heads, kv_heads, dim):
     check(AttentionPlan(families(heads), heads, kv_heads, device), dim, dtype, Softmax(dim**-0.5))
 
