@@ -58,7 +58,11 @@ _current: ContextVar[BufferPool | None] = ContextVar("buffer pool", default=None
 
 
 def discard(tensor: Tensor) -> None:
-    """Frees a CPU tensor's pages, after which it must not be read. `del` does not free part of a mapped file."""
+    """Frees a tensor that is still referred to, or is part of a mapped file. It must not be read again."""
+    if not tensor.is_cpu:
+        if (storage := tensor.untyped_storage()).resizable() and storage.nbytes() == tensor.nbytes:
+            storage.resize_(0)
+        return
     start, end = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE, tensor.data_ptr() + tensor.nbytes
     if tensor.is_contiguous() and (size := end - end % mmap.PAGESIZE - start) > 0:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)

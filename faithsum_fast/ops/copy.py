@@ -1,6 +1,7 @@
 """PROM's copy mixture: copy weights, their sum by source id and the gated mixture, with no one-hot matrix."""
 
 import warnings
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -74,10 +75,9 @@ def copy_mixture(
     """
     if logits.shape[-1] != sources.vocabulary:
         raise ValueError(f"the logits have {logits.shape[-1]} ids and the sources {sources.vocabulary}")
-    unbuilt = logits.is_cuda and native.cuda_build is None
-    if unbuilt:
-        warnings.warn("faithsum_fast was built without CUDA, so PROM uses a slow one-hot form", stacklevel=2)
-    if unbuilt or backend_for(logits.device) == TWIN:
+    if obstacle := logits.is_cuda and cuda_obstacle(logits.device):
+        warnings.warn(f"{obstacle}, so PROM uses a slow one-hot form", stacklevel=2)
+    if obstacle or backend_for(logits.device) == TWIN:
 
         def alone(at: slice) -> Tensor:  # one document at a time, since its one-hot matrix takes 206 MB in BART
             own = Sources(sources.ids[at], sources.order[at], sources.vocabulary)
@@ -86,6 +86,22 @@ def copy_mixture(
 
         return torch.cat([alone(slice(index, index + 1)) for index in range(len(logits))])
     return torch.ops.faithsum.copy_mixture(logits, attention, gate, indicator, weights, *sources[:2], probabilities)
+
+
+@cache
+def cuda_obstacle(device: torch.device) -> str | None:
+    """Why the CUDA kernel cannot run on this GPU, or None if it can."""
+    if torch.version.hip:
+        return "the CUDA kernel does not run on ROCm"
+    if native.cuda_build is None:
+        return "faithsum_fast was built without CUDA"
+    one = torch.ones(1, 1, 1, dtype=torch.float32, device=device)
+    ids = torch.zeros_like(one[0], dtype=torch.int32)
+    try:  # only a launch shows that the build has code for this card, and that the driver is new enough for it
+        _forward(one, one, one[0], None, None, ids, ids, False)
+    except RuntimeError as error:
+        return f"the kernel built with CUDA {native.cuda_build} does not start on {device} ({error})"
+    return None
 
 
 def _real(logits: Tensor) -> torch.dtype:

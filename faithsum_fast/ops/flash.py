@@ -24,6 +24,7 @@ def provider() -> str:
 def serves(device: torch.device, dtype: torch.dtype, dim: int) -> bool:
     return (
         device.type == "cuda"
+        and not torch.version.hip  # ROCm's torch has another library behind the same operator, for only some cards
         and dtype != torch.float32
         and dim % 8 == 0
         and dim <= 256

@@ -4,12 +4,26 @@ import os
 from typing import Any
 
 import torch
+from triton import OutOfResources
+
+from faithsum_fast.errors import FaithsumError
 
 # The interpreter's bf16 arithmetic is wrong without an error, so there kernels multiply in fp32.
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
+def options_for(options: dict[str, Any], on_rocm: bool) -> dict[str, Any]:
+    """Kernels give their options for NVIDIA. ROCm's Triton raises on `maxnreg`."""
+    return {name: value for name, value in options.items() if name != "maxnreg"} if on_rocm else options
+
+
 def run(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     """Launches on the device of the first argument; Triton itself would take the current one."""
     with torch.cuda.device_of(args[0]):
-        kernel[grid](*args, **constants)
+        try:
+            kernel[grid](*args, **options_for(constants, torch.version.hip is not None))
+        except OutOfResources as error:
+            raise FaithsumError(
+                f"this GPU has too little {error.name} for the kernel {kernel.__name__} at this model's shape: it has "
+                f"{error.limit:,} and needs {error.required:,}. Use a 16-bit dtype, the CPU, or FAITHSUM_KERNELS=twin"
+            ) from error
