@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu.llama import windows
-from benchmarks.gpu.report import ROUNDS, ratios, report
-from benchmarks.harness.machine import seconds_of
+from benchmarks.gpu.report import in_rounds, ratios, report
+from benchmarks.gpu.workload import windows
 from faithsum_fast import Summarizer
+from faithsum_fast.ops.products import QUANTIZATIONS
 from faithsum_fast.profiling.random_models import BART_LARGE, TINY_BART, random_model
 from faithsum_fast.profiling.stand_ins import END_TOKEN, small_tokenizer
 from faithsum_fast.reference.methods import SAME_WORK
@@ -22,7 +22,7 @@ def time_bart(device: torch.device, tiny: bool) -> None:
     lengths: dict[str, Any] = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
     texts, summarizer = windows(tokenizer, count, length), Summarizer(model, tokenizer)
 
-    def ours(some: list[str]) -> list[Any]:
+    def ours(some: list[str], summarizer: Summarizer = summarizer) -> list[Any]:
         return [result.token_ids for result in summarizer.summarize(some, **SAME_WORK, **lengths)]
 
     def theirs(some: list[str]) -> list[Any]:
@@ -33,11 +33,14 @@ def time_bart(device: torch.device, tiny: bool) -> None:
     equal = [a == b for a, b in zip(ours(texts[:2]), theirs(texts[:2]), strict=True)]
     print(f"fp32, beam 4, {new_tokens} tokens: {sum(equal)} of {len(equal)} summaries equal transformers'", flush=True)
     model.bfloat16()
-    ours(texts[:2]), theirs(texts[:2])
+    sides = {name: partial(ours, summarizer=Summarizer(model, tokenizer, name)) for name in (None, *QUANTIZATIONS)}
+    for side in (theirs, *sides.values()):
+        side(texts[:2])
     for some in (texts[:1], texts):
-        rounds = [[seconds_of(partial(side, some)) / len(some) for side in (ours, theirs)] for _ in range(ROUNDS)]
-        own, other = zip(*rounds, strict=True)
-        report(f"bf16, batch {len(some)}, seconds a document", own)
-        report(f"bf16, batch {len(some)}, times transformers", ratios(other, own))
+        other, *own = in_rounds(*(partial(side, some) for side in (theirs, *sides.values())))
+        for quantize, seconds in zip(sides, own, strict=True):
+            name = f"{quantize or 'bf16'}, batch {len(some)}"
+            report(f"{name}, seconds a document", [each / len(some) for each in seconds])
+            report(f"{name}, times transformers in bf16", ratios(other, seconds))
     if not all(equal):
         raise SystemExit("the answers differ")

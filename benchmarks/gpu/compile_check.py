@@ -1,29 +1,56 @@
-"""Compiles every Triton kernel for sm_80 and sm_90 at Llama-3.1-8B's shapes, with no GPU, and fails on a spill.
+"""Compiles every Triton kernel for several GPUs and head sizes, with no GPU: python -m benchmarks.gpu.compile_check
 
-Run as `python -m benchmarks.gpu.compile_check [DTYPE...]`, without TRITON_INTERPRET. The operators are really called
-and their launches caught, so what is compiled is what they would launch.
+It fails on a kernel that does not compile, needs more shared memory than the card has, or spills registers. Run it
+without TRITON_INTERPRET. The operators are really called and their launches caught, so what is compiled is what they
+would launch.
 """
 
+import argparse
+import os
 import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from importlib import import_module
+from inspect import getsource
+from itertools import product
 from pkgutil import iter_modules
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import faithsum_kernels
 import torch
 import triton
+from faithsum_kernels import launch
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.harness.kernel_cases import kernel_cases
-from faithsum_fast.ops.backend import TRITON
+from faithsum_fast.ops import cases
+from faithsum_fast.ops.backend import TRITON, use_backend
 from faithsum_fast.profiling.stand_ins import LLAMA_8B
 
-SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 run sm_80's code with less than an A100 has
+
+class Card(NamedTuple):
+    target: Any
+    shared_bytes: int  # the most that one block may have
+    tuned: bool = True  # blocks are sized for it, so a spill is a failure
+
+
+CARDS = {
+    "sm_75": Card(GPUTarget("cuda", 75, 32), 64 * 1024, tuned=False),
+    "sm_80": Card(GPUTarget("cuda", 80, 32), 163 * 1024),
+    "sm_86": Card(GPUTarget("cuda", 86, 32), 99 * 1024),
+    "sm_89": Card(GPUTarget("cuda", 89, 32), 99 * 1024),
+    "sm_90": Card(GPUTarget("cuda", 90, 32), 227 * 1024),
+    "gfx942": Card(GPUTarget("hip", "gfx942", 64), 64 * 1024, tuned=False),
+}
+# By head size: the heads of Llama-3.2-1B, Llama-3.1-8B and Gemma-2-9B. Only attention and rotary depend on them.
+SHAPES = {
+    64: LLAMA_8B | {"head_dim": 64},
+    128: LLAMA_8B,
+    256: LLAMA_8B | {"head_dim": 256, "num_attention_heads": 16},
+}
+DTYPES = "bfloat16", "float16", "float32"
 POINTERS = {
     torch.float32: "*fp32",
     torch.bfloat16: "*bf16",
@@ -33,30 +60,31 @@ POINTERS = {
     torch.uint8: "*u8",
     torch.int8: "*i8",
 }
+MODULES = [import_module(f"faithsum_kernels.{module.name}") for module in iter_modules(faithsum_kernels.__path__)]
 
 
-def launches(dtypes: Sequence[str]) -> Iterator[tuple[str, Any, dict[str, int]]]:
-    """Each distinct launch: a label, its source as Triton would specialise it, and its options."""
+def _cases(shape: cases.Shape, dtype: torch.dtype, device: torch.device) -> Iterator[cases.Case]:
+    yield from cases.attention_cases(shape, dtype, device, documents=1, keys=128)
+    yield from cases.vocabulary_cases(shape, device, documents=1)
+    yield from cases.layer_cases(shape, dtype, device, rows=2)
+    yield from cases.product_cases(shape["hidden_size"], 256, dtype, device)  # few outputs are quick to quantise
+
+
+def launches(dtype: str, head_size: int) -> Iterator[tuple[str, Any, dict[str, int]]]:
+    """Each launch: its case's name, its source as Triton would specialise it, and its options."""
     caught: list[Any] = []
-    seen = set()
     with (
-        patch(
-            "faithsum_kernels.launch.run",
-            lambda kernel, _, *args, **constants: caught.append((kernel, args, constants)),
-        ),
-        patch("faithsum_fast.ops.attention.backend_for", return_value=TRITON),
-        patch("faithsum_fast.ops.int8.backend_for", return_value=TRITON),
-        patch("faithsum_fast.ops.layer_steps.backend_for", return_value=TRITON),
-        patch("faithsum_fast.ops.vocabulary.backend_for", return_value=TRITON),
+        patch.object(launch, "run", lambda kernel, _, *args, **constants: caught.append((kernel, args, constants))),
+        # The operators ask for this on the CPU. The kernels are imported already, and so stay compilable.
+        patch.dict(os.environ, TRITON_INTERPRET="1"),
+        use_backend(TRITON),
     ):
-        for dtype in (getattr(torch, name) for name in dtypes):
-            for case in kernel_cases(LLAMA_8B, dtype, torch.device("cpu"), documents=1, keys=128):
-                case.kernel()
-                while caught:
-                    source, options = _specialise(*caught.pop(0))
-                    if source.hash() not in seen:
-                        seen.add(source.hash())
-                        yield f"{source.name} for {case.name} in {str(dtype).removeprefix('torch.')}", source, options
+        names = []
+        for case in _cases(SHAPES[head_size], getattr(torch, dtype), torch.device("cpu")):
+            case.kernel()
+            names += [case.name] * (len(caught) - len(names))
+    for name, each in zip(names, caught, strict=True):
+        yield name, *_specialise(*each)
 
 
 def _specialise(kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> tuple[Any, dict[Any, int]]:
@@ -86,29 +114,41 @@ def _usage(cubin: bytes) -> tuple[int, int]:
     return int(registers), int(stack)
 
 
-def _launched_kernels() -> set[str]:
-    """The names that the package passes to `launch.run`."""
-    names = set()
-    for module in iter_modules(faithsum_kernels.__path__):
-        with open(str(import_module(f"faithsum_kernels.{module.name}").__file__), encoding="utf-8") as file:
-            names |= set(re.findall(r"launch\.run\(\s*(\w+)", file.read()))
-    return names
+def verdict(source: Any, options: dict[str, int], card: Card) -> tuple[bool, str]:
+    """Whether the kernel suits the card, and what it uses."""
+    on_rocm = card.target.backend == "hip"
+    try:
+        built = triton.compile(source, target=card.target, options=launch.options_for(options, on_rocm))
+    except (triton.TritonError, RuntimeError) as error:
+        return False, f"it does not compile: {str(error).strip().splitlines()[-1]}"
+    fits, shared = built.metadata.shared <= card.shared_bytes, f"{built.metadata.shared} of {card.shared_bytes} shared"
+    if on_rocm:
+        return fits, shared
+    registers, stack = _usage(built.asm["cubin"])
+    return fits and not (stack and card.tuned), f"{registers} registers, {stack} bytes spilled, {shared}"
 
 
 def main() -> int:
-    problems, missing = 0, _launched_kernels()
-    for label, source, options in launches(sys.argv[1:] or ("bfloat16", "float16", "float32")):
-        missing.discard(source.name)
-        for architecture, shared_bytes in SHARED_BYTES.items():
-            built = triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)
-            registers, stack = _usage(built.asm["cubin"])
-            bad = stack > 0 or built.metadata.shared > shared_bytes
-            problems += bad
-            usage = f"{registers} registers, {stack} bytes spilled, {built.metadata.shared} shared"
-            print(f"{'FAIL' if bad else 'ok'} sm_{architecture} {label}: {usage}", flush=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cards", nargs="+", choices=CARDS, default=CARDS)
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
+    parser.add_argument("--head-sizes", nargs="+", type=int, choices=SHAPES, default=SHAPES)
+    args, failures, seen = parser.parse_args(), 0, set()
+    missing = {name for module in MODULES for name in re.findall(r"launch\.run\(\s*(\w+)", getsource(module))}
+    for dtype, head_size in product(args.dtypes, args.head_sizes):
+        for case, source, options in launches(dtype, head_size):
+            missing.discard(source.name)
+            if (key := (source.hash(), *options.items())) in seen:
+                continue
+            seen.add(key)
+            for name in args.cards:
+                good, usage = verdict(source, options, CARDS[name])
+                failures += not good
+                label = f"{source.name} for {case} in {dtype}, head size {head_size}"
+                print(f"{'ok' if good else 'FAIL'} {name} {label}: {usage}", flush=True)
     for name in sorted(missing):
-        print(f"FAIL {name} has no case in benchmarks/harness/kernel_cases.py")
-    return int(bool(problems or missing))
+        print(f"FAIL {name} has no case in faithsum_fast/ops/cases.py")
+    return int(bool(failures or missing))
 
 
 if __name__ == "__main__":

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu.report import ROUNDS, ratios, report
-from benchmarks.harness.kernel_cases import Case, copy_cases, kernel_cases
+from benchmarks.gpu.report import ROUNDS, in_rounds, ratios, record, report
+from benchmarks.harness.kernel_cases import copy_cases, kernel_cases
 from benchmarks.harness.machine import seconds_of
+from faithsum_fast.ops.cases import Case
 from faithsum_fast.profiling.random_models import BART_LARGE, TINY, TINY_BART, decoder_shape
 from faithsum_fast.profiling.stand_ins import LLAMA_8B
 
@@ -52,8 +53,8 @@ def _against_twin(name: str, case: Case, least: float | None) -> None:
     ours, theirs = device_seconds(case.kernel, case.twin)
     report(f"{name}, microseconds", [1e6 * each for each in ours])
     report(f"{name}, times as fast on the device", ratios(theirs, ours), least)
-    eager = [[seconds_of(partial(_repeat, work)) for work in (case.twin, case.kernel)] for _ in range(ROUNDS)]
-    report(f"{name}, times as fast when called from Python", [twin / kernel for twin, kernel in eager])
+    eager = in_rounds(partial(_repeat, case.twin), partial(_repeat, case.kernel))
+    report(f"{name}, times as fast when called from Python", ratios(*eager))
 
 
 @torch.inference_mode()
@@ -73,6 +74,7 @@ def time_kernels(device: torch.device, tiny: bool) -> None:
             seconds = statistics.median(device_seconds(case.kernel)[0])
             rate = f", {case.flops / seconds / 1e12:.0f} TFLOP/s" if case.flops else ""
             print(f"  {name}: {seconds * 1e6:.1f} us, reads {case.bytes_read / seconds / 1e9:.0f} GB/s{rate}")
+            record(f"{name} at {title}'s shape, microseconds", [1e6 * seconds])
     single, pooled = cases["decode attention, single"], cases["decode attention, pooled"]
     without, with_pooling = device_seconds(single.kernel, pooled.kernel)
     shares = [100 * pooled.bytes_read / seconds / bandwidth for seconds in with_pooling]
