@@ -22,6 +22,7 @@ class CMakeBuild(build_ext):
             "Python_EXECUTABLE": sys.executable,
             "nanobind_DIR": nanobind.cmake_dir(),
             "FAITHSUM_CUDA": os.environ.get("FAITHSUM_CUDA", "AUTO").upper(),
+            "FAITHSUM_OPENMP": os.environ.get("FAITHSUM_OPENMP", "AUTO").upper(),
         }
         definitions = [f"-D{name}={value}" for name, value in options.items()]
         self.spawn(["cmake", "-GNinja", f"-S{source}", f"-B{build}", *definitions])
