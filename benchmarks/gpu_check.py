@@ -54,8 +54,7 @@ KERNEL_TESTS = (
     "ops/test_attention.py",
     "ops/test_layer_steps.py",
     "ops/test_vocabulary.py",
-    "ops/test_int*.py",
-    "ops/test_linear.py",
+    "ops/test_int8.py",
     "ops/test_gpu_routes.py",
     "ops/test_backends.py",
     "ops/test_copy.py",
@@ -73,7 +72,7 @@ def commands(target: Path, rehearse: bool, wheels: list[str]) -> dict[str, list[
     """Python's arguments for the stages that are not those of benchmarks/gpu/timing.py."""
     install = ["-m", "pip", "install", "-q", "--no-index", "--no-deps", "--no-build-isolation", "--target", str(target)]
     test = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-p", "no:benchmark"]
-    test += [str(path.relative_to(ROOT)) for pattern in KERNEL_TESTS for path in sorted(ROOT.glob(f"tests/{pattern}"))]
+    test += [f"tests/{name}" for name in KERNEL_TESTS]
     # On a GPU nearly all of a test's time is compilation, which workers share out.
     on_gpu = [
         "-n",

@@ -27,6 +27,7 @@ from triton.backends.compiler import GPUTarget
 
 from faithsum_fast.ops import cases
 from faithsum_fast.ops.backend import TRITON, use_backend
+from faithsum_fast.ops.products import QUANTIZATIONS
 from faithsum_fast.profiling.stand_ins import LLAMA_8B
 
 
@@ -34,10 +35,11 @@ class Card(NamedTuple):
     target: Any
     shared_bytes: int  # the most that one block may have
     tuned: bool = True  # blocks are sized for it, so a spill is a failure
+    quantises: bool = True  # else `quantize_obstacle` refuses it
 
 
 CARDS = {
-    "sm_75": Card(GPUTarget("cuda", 75, 32), 64 * 1024, tuned=False),
+    "sm_75": Card(GPUTarget("cuda", 75, 32), 64 * 1024, tuned=False, quantises=False),
     "sm_80": Card(GPUTarget("cuda", 80, 32), 163 * 1024),
     "sm_86": Card(GPUTarget("cuda", 86, 32), 99 * 1024),
     "sm_89": Card(GPUTarget("cuda", 89, 32), 99 * 1024),
@@ -142,6 +144,8 @@ def main() -> int:
                 continue
             seen.add(key)
             for name in args.cards:
+                if case.startswith(QUANTIZATIONS) and not CARDS[name].quantises:
+                    continue
                 good, usage = verdict(source, options, CARDS[name])
                 failures += not good
                 label = f"{source.name} for {case} in {dtype}, head size {head_size}"

@@ -53,7 +53,7 @@ def _machine_lines() -> dict[str, str]:
         if obstacle := cuda_obstacle(gpu):
             notes.append(f"PROM is slow, since {obstacle}")
         if not torch.version.hip and torch.cuda.get_device_capability(gpu) < (8, 0):
-            notes.append("our kernels use no tensor cores before sm_80, so they are slow")
+            notes.append("our kernels use no tensor cores before sm_80, so they are slow, and cannot quantise")
         lines[str(gpu)] = "; ".join(notes)
     if not torch.cuda.device_count():
         lines["GPU"] = "none that torch can use"

@@ -53,6 +53,16 @@ def backend_for(device: torch.device) -> str:
     return name
 
 
+def quantize_obstacle(device: torch.device) -> str | None:
+    """Why the device cannot multiply quantised weights, or None if it can."""
+    if device.type != "cuda" or torch.version.hip or backend_for(device) != TRITON:
+        return None
+    major, minor = torch.cuda.get_device_capability(device)
+    if major >= 8:  # for older cards, Triton cannot compile a product of int8
+        return None
+    return f"quantised weights need sm_80 or later, and {device} is sm_{major}{minor}: use float16 or the CPU"
+
+
 def triton_kernels(name: str) -> ModuleType:
     """Imports a module of Triton kernels on first use, since Triton does not exist everywhere."""
     return import_module(f"faithsum_kernels.{name}")

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from faithsum_fast.ops import attention, copy, layer_steps, vocabulary
 from faithsum_fast.ops.attention_plan import AttentionPlan, Pooling, Reader, Span
-from faithsum_fast.ops.backend import TWIN, use_backend
+from faithsum_fast.ops.backend import TWIN, quantize_obstacle, use_backend
 from faithsum_fast.ops.linear import Linear
 from faithsum_fast.ops.products import QUANTIZATIONS, product_of
 
@@ -153,11 +153,11 @@ def layer_cases(shape: Shape, dtype: torch.dtype, device: torch.device, rows: in
 
 
 def product_cases(inputs: int, outputs: int, dtype: torch.dtype, device: torch.device) -> Iterator[Case]:
-    """Exact and in each quantisation: two joined layers with a bias, and an output layer that gives fp32."""
+    """Two joined layers with a bias, and an output layer that gives fp32: exact, and quantised in each way."""
     random = partial(torch.randn, dtype=dtype, device=device)
     matrix = random(outputs, inputs) * inputs**-0.5
     joined = [(half, random(len(half))) for half in matrix.chunk(2)]
-    for quantize in (None, *QUANTIZATIONS):
+    for quantize in (None,) if quantize_obstacle(device) else (None, *QUANTIZATIONS):
         for what, layers, counts in (("product", joined, PRODUCT_ROWS), ("logits", [(matrix, None)], PRODUCT_ROWS[:1])):
             build = partial(product_of, *layers, quantize=quantize, float_out=what == "logits")
             product, twin = build(), partial(_as_twin, build=cache(build))

@@ -20,7 +20,7 @@ from faithsum_fast.models.base import ModelConfig
 from faithsum_fast.models.prepare import convert
 from faithsum_fast.ops import cases
 from faithsum_fast.ops.attention_plan import Pooling
-from faithsum_fast.ops.backend import TRITON, TWIN, backend_for, use_backend
+from faithsum_fast.ops.backend import TRITON, TWIN, backend_for, quantize_obstacle, use_backend
 from faithsum_fast.ops.copy import cuda_obstacle
 from faithsum_fast.profiling.random_models import TINY, TINY_BART, random_model
 
@@ -80,7 +80,9 @@ def _kernels(device: torch.device, dtype: torch.dtype, shape: cases.Shape, keys:
     yield from _compare("contrast", cases.vocabulary_cases(shape, device, DOCUMENTS))
     yield from _compare("layer steps", cases.layer_cases(shape, dtype, device, 2 * DOCUMENTS))
     yield from _compare("products", cases.product_cases(shape["hidden_size"], shape["hidden_size"], dtype, device))
-    if obstacle := device.type == "cuda" and cuda_obstacle(device):
+    if obstacle := quantize_obstacle(device):
+        yield Outcome("quantised products", SKIPPED, note=obstacle)
+    if device.type == "cuda" and (obstacle := cuda_obstacle(device)):
         yield Outcome("copy mixture", SKIPPED, note=obstacle)
     else:
         yield from _compare("copy mixture", cases.copy_cases(device, keys, shape["vocab_size"]))

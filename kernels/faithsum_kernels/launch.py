@@ -10,11 +10,14 @@ from faithsum_fast.errors import FaithsumError
 
 # The interpreter's bf16 arithmetic is wrong without an error, so there kernels multiply in fp32.
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+ROCM_STAGES = 2  # of loads in flight; a third overflows its 64 KB of shared memory
 
 
 def options_for(options: dict[str, Any], on_rocm: bool) -> dict[str, Any]:
-    """Kernels give their options for NVIDIA. ROCm's Triton raises on `maxnreg`."""
-    return {name: value for name, value in options.items() if name != "maxnreg"} if on_rocm else options
+    """Kernels give their options for NVIDIA. ROCm's Triton raises on `maxnreg`, and its cards hold fewer stages."""
+    if not on_rocm:
+        return options
+    return {name: value for name, value in options.items() if name != "maxnreg"} | {"num_stages": ROCM_STAGES}
 
 
 def run(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:

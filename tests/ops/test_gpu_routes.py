@@ -1,5 +1,6 @@
 """The choices that a GPU gets, made on the CPU: its products, and what other cards are told."""
 
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import MagicMock, patch
 
@@ -11,7 +12,8 @@ from faithsum_fast.models.prepare import convert
 from faithsum_fast.ops import copy, linear
 from faithsum_fast.ops.backend import TRITON, use_backend
 from faithsum_fast.ops.buffers import discard
-from tests.support import tiny_model
+from faithsum_fast.ops.products import QUANTIZATIONS, product_of
+from tests.support import assert_close, tiny_model
 
 triton = pytest.importorskip("triton")
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
@@ -19,8 +21,21 @@ DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu():
+    torch.manual_seed(0)
     with use_backend(TRITON):
         yield
+
+
+@pytest.mark.parametrize("float_out", [False, True])
+@pytest.mark.parametrize("join", [False, True])
+def test_products_by_torch(dtype, join, float_out, monkeypatch):
+    monkeypatch.setattr(linear, "WIDENED_VALUES", 2000)
+    random = partial(torch.randn, dtype=dtype, device=DEVICE)
+    layers, x = [(random(301, 33), random(301)), (random(5, 33), None)], random(5, 33)
+    outs = linear.Linear(*layers, join=join, float_out=float_out).each(x)
+    for found, (weight, bias) in zip(outs, layers, strict=True):
+        assert found.dtype == (torch.float32 if float_out else dtype)
+        assert_close(found, x.double() @ weight.double().T + (0 if bias is None else bias.double()), found.dtype)
 
 
 def multiplied(model):
@@ -70,12 +85,19 @@ def test_a_model_that_overflows_float16_is_told_what_to_use():
         convert(module)
 
 
+@pytest.mark.parametrize("quantize", QUANTIZATIONS)
+def test_a_t4_is_refused_quantised_weights(monkeypatch, quantize):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    with pytest.raises(FaithsumError, match="need sm_80 or later, and cuda:0 is sm_75"):
+        product_of((SimpleNamespace(device=torch.device("cuda:0")), None), quantize=quantize)
+
+
 def test_rocm_gets_no_option_of_nvidias(monkeypatch):
     from faithsum_kernels import launch
 
     monkeypatch.setattr(torch.version, "hip", "6.4")
-    launch.run(kernel := MagicMock(), (1,), torch.zeros(1), BLOCK=4, maxnreg=128)
-    assert kernel[1].call_args.kwargs == {"BLOCK": 4}
+    launch.run(kernel := MagicMock(), (1,), torch.zeros(1), BLOCK=4, maxnreg=128, num_stages=3)
+    assert kernel[1].call_args.kwargs == {"BLOCK": 4, "num_stages": 2}
 
 
 def test_a_card_with_too_little_shared_memory_is_told_so():

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from faithsum_fast.ops import linear
-from faithsum_fast.ops.backend import CPU_KERNELS, TRITON, use_backend
+from faithsum_fast.ops.backend import CPU_KERNELS, use_backend
 from tests.support import assert_close
 
 ROWS = [*range(1, 15), 16, 17, 32, 33, 49, 264, 265, 601]
@@ -59,17 +59,3 @@ def test_conversions_are_torchs_for_every_value(kernels, dtype):
         x = torch.tensor([[factor]], dtype=dtype)
         expected = (every.float() * x.float()).to(dtype).T
         torch.testing.assert_close(linear.Linear((every, None))(x), expected, rtol=0, atol=0, equal_nan=True)
-
-
-@pytest.mark.parametrize("float_out", [False, True])
-@pytest.mark.parametrize("join", [False, True])
-def test_torchs_route_beside_triton(dtype, join, float_out, monkeypatch):
-    monkeypatch.setattr(linear, "WIDENED_VALUES", 2000)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    layers = [(weight.to(device), None if bias is None else bias.to(device)) for weight, bias in layers_of(dtype, 33)]
-    x, out_dtype = torch.randn(5, 33, device=device).to(dtype), torch.float32 if float_out else dtype
-    with use_backend(TRITON):
-        outs = linear.Linear(*layers, join=join, float_out=float_out).each(x)
-    for found, (weight, bias) in zip(outs, layers, strict=True):
-        assert found.dtype == out_dtype
-        assert_close(found, x.double() @ weight.double().T + (0 if bias is None else bias.double()), out_dtype)
