@@ -10,7 +10,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
@@ -19,6 +18,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from subprocess import PIPE, STDOUT, Popen
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -139,8 +139,8 @@ def run_stage(name: str, arguments: list[str], limit: float, record: Record, **p
     """`place` has the folder and the environment."""
     print(f"\n== {name} ==", flush=True)
     record.update(name, outcome="running")
-    start, pipes = time.monotonic(), {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen([sys.executable, "-u", *arguments], start_new_session=True, **pipes | place) as process:
+    start, command = time.monotonic(), [sys.executable, "-u", *arguments]
+    with Popen(command, stdout=PIPE, stderr=STDOUT, errors="replace", start_new_session=True, **place) as process:
 
         def stop() -> None:  # with its workers, which would keep the pipe open and the GPU's memory taken
             with suppress(ProcessLookupError):
@@ -149,7 +149,7 @@ def run_stage(name: str, arguments: list[str], limit: float, record: Record, **p
         (timer := threading.Timer(limit, stop)).start()
         try:
             for line in process.stdout or ():
-                record.add_line(name, line.decode(errors="replace").rstrip())
+                record.add_line(name, line.rstrip())
             status = process.wait()
         finally:
             timer.cancel()

@@ -1,5 +1,6 @@
 """Beam search on random weights of BART-large's shape, against transformers in one batch."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -34,10 +35,11 @@ def time_bart(device: torch.device, tiny: bool) -> None:
     print(f"fp32, beam 4, {new_tokens} tokens: {sum(equal)} of {len(equal)} summaries equal transformers'", flush=True)
     model.bfloat16()
     sides = {name: partial(ours, summarizer=Summarizer(model, tokenizer, name)) for name in (None, *QUANTIZATIONS)}
-    for side in (theirs, *sides.values()):
+    works: list[Callable[[list[str]], Any]] = [theirs, *sides.values()]
+    for side in works:
         side(texts[:2])
     for some in (texts[:1], texts):
-        other, *own = in_rounds(*(partial(side, some) for side in (theirs, *sides.values())))
+        other, *own = in_rounds(*(partial(side, some) for side in works))
         for quantize, seconds in zip(sides, own, strict=True):
             name = f"{quantize or 'bf16'}, batch {len(some)}"
             report(f"{name}, seconds a document", [each / len(some) for each in seconds])

@@ -87,7 +87,7 @@ def launches(dtype: str, head_size: int) -> Iterator[tuple[str, Any, dict[str, i
         patch.dict(os.environ, TRITON_INTERPRET="1"),
         use_backend(TRITON),
     ):
-        names = []
+        names: list[str] = []
         for case in _cases(SHAPES[head_size], getattr(torch, dtype), torch.device("cpu")):
             case.kernel()
             names += [case.name] * (len(caught) - len(names))
