@@ -128,6 +128,11 @@ NB_MODULE(_C, module) {
   module.def("supported_kernels", [] { return listed(supported_kernels()); });
   module.def("supported_int8_kernels", [] { return listed(supported_int8_kernels()); });
   faithsum::engine::define_bindings(module);
+#ifdef _OPENMP
+  module.attr("has_openmp") = true;
+#else
+  module.attr("has_openmp") = false;
+#endif
   module.def("fragment_lengths", faithsum::fragment_lengths);
   module.def("fragment_lengths_in_rest", faithsum::fragment_lengths_in_rest);
   define_copy(module, "copy_on_cpu", faithsum::copy::run_on_cpu);

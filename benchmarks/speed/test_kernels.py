@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import pytest
 import torch
@@ -16,34 +16,27 @@ from benchmarks.harness.machine import seconds_of
 from benchmarks.harness.ratios import TWIN
 from benchmarks.speed.conftest import Figures, Timer
 from faithsum_fast.calls.shared import engine_for
+from faithsum_fast.ops.cases import Case
 from faithsum_fast.ops.linear import Linear
 from faithsum_fast.profiling.random_models import TINY
 
 
-class Kernel(NamedTuple):
-    ours: Callable[[], Any]
-    twin: Callable[[], Any]
-    work: Work
-
-
 def kernels_at(
     shape: dict[str, Any], dtype: torch.dtype, device: torch.device, documents: int, keys: int
-) -> Iterator[tuple[str, Kernel]]:
-    """The same arguments give the same inputs."""
+) -> Iterator[Case]:
     torch.manual_seed(0)
-    for case in kernel_cases(shape, dtype, device, documents, keys):
-        yield case.name, Kernel(case.kernel, case.twin, Work(case.flops, case.bytes_read))
+    yield from kernel_cases(shape, dtype, device, documents, keys)
     for name, rows, outputs in (
         ("one row", 1, shape["vocab_size"]),
         ("decoding", 2 * documents, shape["vocab_size"]),
         ("prefill", keys, 2 * shape["intermediate_size"]),
     ):
         x, weight = (torch.randn(count, shape["hidden_size"], dtype=dtype, device=device) for count in (rows, outputs))
-        work = Work(2 * rows * weight.numel(), weight.nbytes)
-        yield f"product, {name}", Kernel(partial(Linear((weight, None)), x), partial(F.linear, x, weight), work)
+        sides = partial(Linear((weight, None)), x), partial(F.linear, x, weight=weight)
+        yield Case(f"product, {name}", *sides, weight.nbytes, 2 * rows * weight.numel())
 
 
-NAMES = [name for name, _ in kernels_at(TINY, torch.float32, torch.device("cpu"), 2, 64)]
+NAMES = [case.name for case in kernels_at(TINY, torch.float32, torch.device("cpu"), 2, 64)]
 
 
 @pytest.fixture(scope="module")
@@ -62,15 +55,13 @@ def setting(pytestconfig: pytest.Config, loaded: tuple[Any, Any]) -> tuple[Any, 
 
 
 @pytest.fixture(scope="module")
-def kernels(setting: tuple[Any, ...]) -> dict[str, Kernel]:
-    return dict(kernels_at(*setting))
+def kernels(setting: tuple[Any, ...]) -> dict[str, Case]:
+    return {case.name: case for case in kernels_at(*setting)}
 
 
 @pytest.fixture(scope="module")
-def errors(setting: tuple[Any, ...]) -> dict[str, float]:
-    """Some kernels write to their arguments, so each side gets its own, and those are compared too."""
-    ours, theirs = dict(kernels_at(*setting)), dict(kernels_at(*setting))
-    return {name: _relative_error(_outcome(ours[name].ours), _outcome(theirs[name].twin)) for name in ours}
+def errors(kernels: dict[str, Case]) -> dict[str, float]:
+    return {name: case.error() for name, case in kernels.items()}
 
 
 @pytest.mark.sides(*(name + suffix for name in NAMES for suffix in ("", TWIN)), "flash-attn")
@@ -83,18 +74,16 @@ def test_kernel(
     need: Callable[[str], None],
     book_floor: Callable[[Work], None],
     setting: tuple[Any, ...],
-    kernels: dict[str, Kernel],
+    kernels: dict[str, Case],
     errors: dict[str, float],
 ) -> None:
     need(side)
-    if side == "flash-attn":
-        call, work = _flash_decoding(*setting), kernels["decode attention, single"].work
-    else:
-        ours, twin, work = kernels[side.removesuffix(TWIN)]
-        call = twin if side.endswith(TWIN) else ours
+    case = kernels["decode attention, single" if side == "flash-attn" else side.removesuffix(TWIN)]
+    call = _flash_decoding(*setting) if side == "flash-attn" else case.twin if side.endswith(TWIN) else case.kernel
+    work = Work(case.flops, case.bytes_read)
     if side in errors:
         figures["error"] = errors[side]
-        assert errors[side] <= max(1e-4, 4 * torch.finfo(setting[1]).eps)
+        assert errors[side] <= max(case.tolerance, 4 * torch.finfo(setting[1]).eps)
     call()
     calls = max(1, math.ceil(pytestconfig.getoption("kernel_seconds") / seconds_of(call)))
 
@@ -105,21 +94,6 @@ def test_kernel(
 
     timed(repeat, calls, "call", flops=work.flops, bytes=work.hidden_bytes)
     book_floor(work)
-
-
-def _outcome(call: Callable[[], Any]) -> list[Any]:
-    result = call()
-    return [*(result if isinstance(result, tuple) else [result]), *getattr(call, "args", ())]
-
-
-def _relative_error(found: list[Any], expected: list[Any]) -> float:
-    """The largest difference over the largest value, in the tensor where that is worst. A NaN counts as infinite."""
-    errors = []
-    for ours, theirs in zip(found, expected, strict=False):
-        if isinstance(ours, Tensor) and isinstance(theirs, Tensor) and ours.numel():
-            difference = torch.where(ours == theirs, 0, ours.float() - theirs.float()).abs().nan_to_num(math.inf)
-            errors.append(float(difference.max() / theirs.float().nan_to_num(0, 0, 0).abs().max().clamp(min=1e-30)))
-    return max(errors)
 
 
 def _flash_decoding(

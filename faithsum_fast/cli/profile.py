@@ -92,6 +92,8 @@ def profile(
         )
         if snapshots and (estimate or output is None or not plan.on_gpu):
             raise FaithsumError("--snapshots needs -o, and a measurement on a GPU")
+        if not (estimate or plan.on_gpu or sys.platform == "linux"):
+            raise FaithsumError("measuring memory on the CPU needs Linux: use --estimate")
         if estimate and not SOURCES[attribution].pools:
             raise FaithsumError(
                 f"there is no estimate for {attribution}, which takes what the budget gives: measure it"

@@ -101,8 +101,13 @@ def _pack(model: Any, quantize: str | None) -> None:
     for module in model.modules():
         if type(module) in (nn.Linear, Conv1D):
             weight, bias = module.weight.detach(), None if module.bias is None else module.bias.detach()
-            kind = at_least_eight_bits(quantize) if module is model.get_output_embeddings() else quantize
-            linear = product_of((weight.T if isinstance(module, Conv1D) else weight, bias), quantize=kind)
+            layer, is_head = (
+                (weight.T if isinstance(module, Conv1D) else weight, bias),
+                module is model.get_output_embeddings(),
+            )
+            linear = product_of(
+                layer, quantize=at_least_eight_bits(quantize) if is_head else quantize, float_out=is_head
+            )
             module.forward = partial(multiply, linear)
 
 
@@ -124,6 +129,8 @@ class Adapter(Model):
         tokens = torch.arange(1, PROBE_TOKENS + 1, device=self.device) * 7 % config.vocab_size
         with torch.inference_mode():
             expected = self._model(input_ids=tokens[None], use_cache=False).logits[0]
+        if self.dtype == torch.float16 and not expected.isfinite().all():  # as with Gemma 3
+            raise FaithsumError("it overflows float16, so load it in bfloat16 or float32")
 
         self._model.set_attn_implementation(IMPLEMENTATION)
         self._body, self._head = self._model.get_decoder(), self._model.get_output_embeddings()

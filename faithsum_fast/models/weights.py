@@ -21,6 +21,8 @@ Part = Tensor | Linear
 class WeightSource(ABC):
     """Hands out a model's tensors by name, in the dtype and on the device that it will run in."""
 
+    keeps_matrices = False  # if so, a joined copy would take the GPU's memory a second time
+
     @abstractmethod
     def __contains__(self, name: str) -> bool: ...
 
@@ -41,7 +43,7 @@ class ModuleWeights(WeightSource):
         detached = {id(parameter): parameter.detach() for parameter in named.values()}
         self._tensors = {name: detached[id(parameter)] for name, parameter in named.items()}
         self._tensors |= {name: buffer.to(module.dtype) for name, buffer in module.named_buffers(recurse=False)}
-        self._consume, self._users = consume, Counter(tensor.data_ptr() for tensor in self._tensors.values())
+        self.keeps_matrices, self._users = not consume, Counter(tensor.data_ptr() for tensor in self._tensors.values())
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -52,7 +54,7 @@ class ModuleWeights(WeightSource):
         return self._tensors[name]
 
     def packed(self, name: str) -> None:
-        if self._consume and self._users[self._tensors[name].data_ptr()] == 1:
+        if not self.keeps_matrices and self._users[self._tensors[name].data_ptr()] == 1:
             discard(self._tensors[name])
 
 
@@ -75,8 +77,9 @@ def prepared_parts(
 
     for key, product in layout.products.items():
         layers = [(source.read(w), source.read(b).flatten() if b in source else None) for w, b in product.layers]
-        linear = product_of(*layers, quantize=product.quantize(quantize), float_out=product.float_out, pool=pool)
-        for weight, _ in product.layers if linear.route != "torch" and linear.device.type == "cpu" else ():
+        kind, join = product.quantize(quantize), not source.keeps_matrices
+        linear = product_of(*layers, quantize=kind, float_out=product.float_out, pool=pool, join=join)
+        for weight, _ in () if linear.in_place else product.layers:
             source.packed(weight)
         yield from named(key, layers[0][0], linear)
         del layers

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from faithsum_fast.errors import FaithsumError
-from faithsum_fast.ops.backend import CPU_KERNELS, INT8_KERNELS
+from faithsum_fast.ops.backend import CPU_KERNELS, INT8_KERNELS, quantize_obstacle
 from faithsum_fast.ops.buffers import BufferPool
 from faithsum_fast.ops.int8 import int8_route
 from faithsum_fast.ops.layer_steps import add_norm, gated_silu
@@ -28,11 +28,17 @@ def route_of(device: torch.device, dtype: torch.dtype, quantize: str | None) -> 
 
 
 def product_of(
-    *layers: tuple[Tensor, Tensor | None], quantize: str | None, float_out: bool = False, pool: BufferPool | None = None
+    *layers: tuple[Tensor, Tensor | None],
+    quantize: str | None,
+    float_out: bool = False,
+    pool: BufferPool | None = None,
+    join: bool = True,
 ) -> Linear:
+    if quantize and (obstacle := quantize_obstacle(layers[0][0].device)):
+        raise FaithsumError(obstacle)
     if quantize:
         return QuantisedLinear.of(*layers, quantize=quantize, float_out=float_out)
-    return Linear(*layers, float_out=float_out, pool=pool)
+    return Linear(*layers, float_out=float_out, pool=pool, join=join)
 
 
 def at_least_eight_bits(quantize: str | None) -> str | None:
