@@ -31,10 +31,11 @@ def main() -> None:
     parser.add_argument("--quantize", choices=QUANTIZATIONS)
     parser.add_argument("--sources", nargs="+", choices=CITE_SOURCES, default=["heads", "attention"])
     parser.add_argument("--every", type=int, default=1, help="take every n-th row")
+    parser.add_argument("--rows", type=int, help="stop after so many of those")
     parser.add_argument("--keep", type=Path, help="write the results here")
     args = parser.parse_args()
 
-    rows = [json.loads(line) for line in args.data.read_bytes().splitlines()][:: args.every]
+    rows = [json.loads(line) for line in args.data.read_bytes().splitlines()][:: args.every][: args.rows]
     rows = [row | {"summary": row["statement"]} for row in rows]
     variants = [Options.parse(CITE, {"attribution": source}) for source in args.sources]
     results = list(summarize_variants(Summarizer.from_pretrained(args.model, quantize=args.quantize), rows, variants))

@@ -1,6 +1,6 @@
 """How far fewer bits move a model's next-token distribution from float32's, along the model's own summaries.
 
-python -m benchmarks.quality.int8_error DATA --help
+python -m benchmarks.quality.quantize_error DATA --help
 """
 
 import argparse
