@@ -54,7 +54,7 @@ KERNEL_TESTS = (
     "ops/test_attention.py",
     "ops/test_layer_steps.py",
     "ops/test_vocabulary.py",
-    "ops/test_int8.py",
+    "ops/test_quantised.py",
     "ops/test_gpu_routes.py",
     "ops/test_backends.py",
     "ops/test_copy.py",

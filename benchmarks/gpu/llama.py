@@ -40,7 +40,8 @@ def time_one_document(device: torch.device, tiny: bool, quantize: str | None = N
     replayed, eager = in_rounds(*sides)
     report(f"{name}, seconds", replayed)
     report(f"{name}, eager over replayed", ratios(eager, replayed))
-    embedding = model.config.vocabulary * model.config.hidden * model.dtype.itemsize  # of which a step reads one row
+    # A step reads only one row of the embedding, which both quantisations keep in eight bits.
+    embedding = model.config.vocabulary * model.config.hidden * (1 if quantize else model.dtype.itemsize)
     read = 2 * new_tokens * (model.weight_bytes - embedding + length * Footprint.of(model).slot_bytes)
     kind, bandwidth = _bandwidth(device)
     shares = [100 * read / seconds / bandwidth for seconds in replayed]

@@ -6,6 +6,7 @@ A `shape` holds a transformers config's sizes.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from operator import call
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from faithsum_fast.ops import attention, copy, layer_steps, vocabulary
 from faithsum_fast.ops.attention_plan import AttentionPlan, Pooling, Reader, Span
 from faithsum_fast.ops.backend import TWIN, quantize_obstacle, use_backend
 from faithsum_fast.ops.linear import Linear
-from faithsum_fast.ops.products import QUANTIZATIONS, product_of
+from faithsum_fast.ops.products import QUANTIZATIONS, gated_product, normed_product, product_of
 
 FLOAT_TOLERANCE = 1e-4
 QUANTISED_TOLERANCE = 5e-3  # an activation that lies halfway between two integers may be rounded to either
@@ -89,11 +90,14 @@ def attention_cases(
         queries = {"prefill": keys, "cite": 64, "short cite": 8}.get(kind, 1)
         return [Reader(keys - queries, queries, own, None if kind in ("single", "prefill") else pooling)]
 
-    for kind in ("single", "pooled", "pair", "short cite", "cite", "window and soft cap", "prefill"):
+    unusual = {
+        "window and soft cap": softmax._replace(window=keys - 9, softcap=2.0),
+        "position bias": softmax._replace(bias=random(heads, 41, dtype=torch.float32)),
+    }
+    for kind in ("single", "pooled", "pair", "short cite", "cite", *unusual, "prefill"):
         count = min(documents, 4) if kind == "prefill" else documents
         plan = AttentionPlan([readers(index * (keys + 16), kind) for index in range(count)], heads, kv_heads, device)
-        own = softmax._replace(window=keys - 9, softcap=2.0) if kind == "window and soft cap" else softmax
-        args: tuple[Any, ...] = (random(plan.rows, heads, dim), *caches, plan, own)
+        args: tuple[Any, ...] = (random(plan.rows, heads, dim), *caches, plan, unusual.get(kind, softmax))
         size = 2 * count * keys * kv_heads * dim * dtype.itemsize
         flops = 4 * heads * dim * sum(position + 1 for reader in plan.readers for position in reader.positions)
         name, kernel = "prefill attention", attention.prefill_attention
@@ -157,21 +161,38 @@ def product_cases(inputs: int, outputs: int, dtype: torch.dtype, device: torch.d
     random = partial(torch.randn, dtype=dtype, device=device)
     matrix = random(outputs, inputs) * inputs**-0.5
     joined = [(half, random(len(half))) for half in matrix.chunk(2)]
+    head, rows = [(matrix, None)], PRODUCT_ROWS[0]
     for quantize in (None,) if quantize_obstacle(device) else (None, *QUANTIZATIONS):
-        for what, layers, counts in (("product", joined, PRODUCT_ROWS), ("logits", [(matrix, None)], PRODUCT_ROWS[:1])):
-            build = partial(product_of, *layers, quantize=quantize, float_out=what == "logits")
-            product, twin = build(), partial(_as_twin, build=cache(build))
-            for rows in counts:
-                name = f"{quantize or 'exact'} {what}, {rows} rows"
-                case = _case(name, product.each, twin, product.nbytes, random(rows, inputs))
-                tolerance = FLOAT_TOLERANCE if what == "logits" else case.tolerance  # so rounded logits would fail
-                tolerance = max(tolerance, QUANTISED_TOLERANCE) if quantize else tolerance
-                yield case._replace(flops=2 * rows * matrix.numel(), tolerance=tolerance)
+        layer = partial(product_of, *joined, quantize=quantize)
+        logits = partial(product_of, *head, quantize=quantize, float_out=True)
+        calls: list[tuple[str, Any, Any, tuple[Any, ...]]] = [
+            *(("product", Linear.each, layer, (random(count, inputs),)) for count in PRODUCT_ROWS),
+            ("logits", Linear.each, logits, (random(rows, inputs),)),
+        ]
+        if quantize:  # these take in the step before them
+            residual, weight = random(rows, inputs, dtype=torch.float32), random(inputs)
+            calls += [
+                ("product after a norm", normed_product, layer, (residual, None, weight, 1e-5)),
+                ("product after add and norm", normed_product, layer, (residual, random(rows, inputs), weight, 1e-5)),
+                ("logits after a gate", gated_product, logits, random(rows, 2 * inputs).chunk(2, 1)),
+            ]
+        ours, twins = cache(call), cache(call)  # each side builds a product once, and a twin only if it is run
+        for what, multiply, build, args in calls:
+            kernel = partial(_multiplied, multiply=multiply, product=ours(build))
+            twin = partial(_as_twin, multiply=multiply, build=partial(twins, build))
+            case = _case(f"{quantize or 'exact'} {what}, {len(args[0])} rows", kernel, twin, ours(build).nbytes, *args)
+            tolerance = FLOAT_TOLERANCE if build is logits else case.tolerance  # so rounded logits would fail
+            tolerance = max(tolerance, QUANTISED_TOLERANCE) if quantize else tolerance
+            yield case._replace(flops=2 * len(args[0]) * matrix.numel(), tolerance=tolerance)
 
 
-def _as_twin(x: Tensor, build: Callable[[], Linear]) -> Sequence[Tensor]:
+def _multiplied(*args: Any, multiply: Callable[..., Any], product: Linear) -> Any:
+    return multiply(product, *args)
+
+
+def _as_twin(*args: Any, multiply: Callable[..., Any], build: Callable[[], Linear]) -> Any:
     with use_backend(TWIN):
-        return build().each(x)
+        return multiply(build(), *args)
 
 
 def copy_inputs(device: torch.device, positions: int, size: int, documents: int) -> tuple[Tensor, tuple[Any, ...]]:
