@@ -13,13 +13,14 @@ from faithsum_fast.methods.parts import Origin, Text, no_room
 from faithsum_fast.methods.rows import error_text
 from faithsum_fast.methods.tasks import Task
 from faithsum_fast.results.summary import Summary
-from faithsum_fast.text.chat import ChatEncoder
+from faithsum_fast.text.chat import BLOCK, ChatEncoder
 from faithsum_fast.text.overlap import Overlap, ranked, words_of
 from faithsum_fast.text.sentences import Document
 
 LEAST_ROOM = 32  # tokens that the context must leave for a part
 LEAST_SHRINKING = 0.9  # a round's notes may be at most this share of its input, or the rounds might never end
 MOST_CHARACTERS_A_TOKEN = 64  # a text with more characters than this for each token of context cannot fit
+ENOUGH_CONTEXTS = 4  # sentences that have this many contexts' tokens one by one cannot fit together
 
 # The fields of a result that hold no sentence index, and so are copied from the last pass as they are.
 _BROUGHT_BACK = ("summary", "token_ids", "finish_reason", "draft", "copy_gates", "prompts", "warnings")
@@ -49,26 +50,54 @@ class LongDocumentHandler:
             raise FaithsumError(
                 f"{TOO_LONG}: {len(document.text):,} characters exceed a context of {recipes.context:,} tokens"
             )
-        if mode == "error" or (mode == "truncate" and recipes.cuts_by_itself) or fits(document):
+        cuts_by_itself = mode == "truncate" and recipes.cuts_by_itself
+        if cuts_by_itself and len(document.text) > MOST_CHARACTERS_A_TOKEN * recipes.context + BLOCK:
+            return (yield from self._fill_from_opening(document, result))
+        if mode == "error" or cuts_by_itself or fits(document):
             return (yield from self._fill(document, result))
         if (room := recipes.room(reply)) < LEAST_ROOM:
             raise no_room()
         # A prompt holds its key sentences twice, so each sentence must be short enough to leave room for that.
         longest = room // (2 + 2 * self._repeated_sentences)
-        text = Text.of(document, [[index] for index in range(len(document.spans))], self._encoder, longest)
+        origins = ([index] for index in range(len(document.spans)))
         if mode == "truncate":
-            text, warning = _cut(text, fits)
+            opening = Text.of(document, origins, self._encoder, longest, ENOUGH_CONTEXTS * recipes.context)
+            text, warning = self._cut(document, opening, fits)
         else:
+            text = Text.of(document, origins, self._encoder, longest)
             text, warning = yield from self._condense(text, result, fits, room, longest)
-        final = _like(result)
-        yield from self._fill_part(text.document, final)
-        self._bring_back(final, text.origins, result, len(document.spans))
+        yield from self._fill_from(text.document, text.origins, document, result)
         result.warnings.insert(0, warning)
-        yield from recipes.check_again(document, result)
+
+    def _fill_from(self, read: Document, origins: Sequence[Origin], whole: Document, result: Summary) -> Recipe[None]:
+        """Fills in the result for a whole document from a shorter text that stands for it."""
+        final = _like(result)
+        yield from self._fill_part(read, final)
+        self._bring_back(final, origins, result, len(whole.spans))
+        yield from self._recipes.check_again(whole, result)
+
+    def _fill_from_opening(self, document: Document, result: Summary) -> Recipe[None]:
+        """For recipes that cut at a token. They would tokenise all of a huge document at once to find it."""
+        opening = document.opening(MOST_CHARACTERS_A_TOKEN * self._recipes.context)
+        yield from self._fill_from(opening, [[index] for index in range(len(opening.spans))], document, result)
+        (tokens,) = self._encoder.counts([document.text])
+        others = [warning for warning in result.warnings if not warning.startswith(INPUT_CUT)]
+        result.warnings = [f"{INPUT_CUT} to the first {self._recipes.context:,} of about {tokens:,} tokens", *others]
+
+    def _cut(self, document: Document, opening: Text, fits: Callable[[Document], bool]) -> tuple[Text, str]:
+        """The sentences that fit, and the warning. `opening` is a start of the document that does not."""
+        ends = range(1, len(opening.sizes) + 1)
+        if not (count := bisect_left(ends, True, key=lambda end: not fits(opening.document.part(0, end)))):
+            raise no_room()
+        kept, unread = opening.part(0, count), document.text[opening.document.spans[-1][1] :].strip()
+        tokens = sum(opening.sizes) + self._encoder.counts([unread])[0]
+        share = f"about {tokens - sum(kept.sizes):,} of its {tokens:,} tokens were dropped"
+        return kept, f"{INPUT_CUT} after {kept.origins[-1][0] + 1:,} of its {len(document.spans):,} sentences: {share}"
 
     def _fits(self, reply: int | None, document: Document) -> bool:
-        plausible = len(document.text) <= MOST_CHARACTERS_A_TOKEN * self._recipes.context
-        return plausible and self._recipes.fits(document, reply)
+        text, context = document.text, self._recipes.context
+        too_long = len(text) > MOST_CHARACTERS_A_TOKEN * context or self._encoder.surely_exceeds(text, context)
+        return not too_long and self._recipes.fits(document, reply)
 
     def _condense(
         self, text: Text, result: Summary, fits: Callable[[Document], bool], room: int, longest: int
@@ -112,7 +141,7 @@ class LongDocumentHandler:
         overlap, most = Overlap(part.document.sentences), self._recipes.settings.key_sentences
         notes, room = [], sum(part.sizes) // 2
         if self._task.written(result):
-            summary = Document.split(str(result))
+            summary = Document.split(str(result), splitter=self._recipes.settings.splitting)
             cited = {tuple(citation["span"]): citation["sources"] for citation in result.citations or ()}
             for span, sentence in zip(summary.spans, summary.sentences, strict=True):
                 sources = cited.get(span) or ranked(overlap.scores(words_of(sentence)))[:1]
@@ -156,12 +185,3 @@ def _like(result: Summary) -> Summary:
 def _interleaved(rankings: Iterable[Sequence[int]]) -> list[int]:
     """The first of each, then the second of each, and so on, without repeats."""
     return [index for index in dict.fromkeys(chain(*zip_longest(*rankings))) if index is not None]
-
-
-def _cut(text: Text, fits: Callable[[Document], bool]) -> tuple[Text, str]:
-    count = bisect_left(range(1, len(text.sizes) + 1), True, key=lambda end: not fits(text.document.part(0, end)))
-    if not count:
-        raise no_room()
-    kept, tokens = text.part(0, count), sum(text.sizes)
-    share = f"about {tokens - sum(kept.sizes):,} of its {tokens:,} tokens were dropped"
-    return kept, f"{INPUT_CUT} after {kept.origins[-1][0] + 1:,} of its {text.origins[-1][0] + 1:,} sentences: {share}"

@@ -1,13 +1,15 @@
 """Cuts a document into parts that fit a model."""
 
+import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from faithsum_fast.errors import TOO_LONG, FaithsumError
 from faithsum_fast.text.chat import ChatEncoder
-from faithsum_fast.text.sentences import Document, Range
+from faithsum_fast.text.sentences import Document
+from faithsum_fast.text.spans import Range, Spans
 
 PART_TOKENS = 4096  # the most in a part: attention costs more in longer parts, and their summaries leave out more
 
@@ -22,24 +24,34 @@ class Text(NamedTuple):
     sizes: Sequence[int]  # each sentence's tokens
 
     @classmethod
-    def of(cls, document: Document, origins: Sequence[Origin], encoder: ChatEncoder, longest: int) -> "Text":
-        """A sentence of more than `longest` tokens is cut into pieces, between words if it has any."""
+    def of(
+        cls, document: Document, origins: Iterable[Origin], encoder: ChatEncoder, longest: int, enough: float = math.inf
+    ) -> "Text":
+        """A sentence of more than `longest` tokens is cut into pieces, between words if it has any.
 
-        def pieces(span: Range, size: int) -> Iterator[tuple[Range, int]]:
-            start, end = span
-            if size <= longest or end - start < 2:
-                yield span, size
-                return
+        The rest of the document is left out once the text has `enough` tokens.
+        """
+
+        def pieces(start: int, end: int) -> Iterator[tuple[Range, int]]:
+            sentence = document.text[start:end]
+            if not encoder.surely_exceeds(sentence, longest):
+                (size,) = encoder.counts([sentence])
+                if size <= longest or end - start < 2:
+                    yield (start, end), size
+                    return
             middle = (start + end) // 2
             gap = re.compile(r"\s+").search(document.text, middle, (middle + end) // 2)
-            halves = (start, gap.start() if gap else middle), (gap.end() if gap else middle, end)
-            for half, count in zip(halves, encoder.counts([document.text[a:b] for a, b in halves]), strict=True):
-                yield from pieces(half, count)
+            yield from pieces(start, gap.start() if gap else middle)
+            yield from pieces(gap.end() if gap else middle, end)
 
-        whole = zip(document.spans, encoder.counts(document.sentences), origins, strict=True)
-        spans, sizes, own = zip(
-            *((*p, origin) for span, size, origin in whole for p in pieces(span, size)), strict=True
-        )
+        spans, own, sizes, total = Spans(), [], [], 0
+        whole = zip(document.spans, origins, strict=True)
+        for span, size, origin in ((*piece, origin) for each, origin in whole for piece in pieces(*each)):
+            spans.append(span)
+            own.append(origin)
+            sizes.append(size)
+            if (total := total + size) >= enough:
+                break
         return cls(Document(document.text, spans), own, sizes)
 
     def part(self, first: int, end: int) -> "Text":

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,7 @@ from faithsum_fast.methods.long import LongDocumentHandler
 from faithsum_fast.methods.prompted import PromptedRecipes
 from faithsum_fast.methods.rows import Fill, result_for
 from faithsum_fast.methods.settings import BART_OPTIONS, PROMPT_OPTIONS, Settings
+from faithsum_fast.methods.tasks import Task
 from faithsum_fast.methods.verified import VerifiedRecipes
 from faithsum_fast.models.base import Model
 from faithsum_fast.models.info import ModelInfo
@@ -32,7 +33,7 @@ from faithsum_fast.ops.products import at_least_eight_bits
 from faithsum_fast.options import Options
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.chat import ChatEncoder
-from faithsum_fast.text.sentences import Document, splitter
+from faithsum_fast.text.sentences import Document
 
 
 class PreparedMethod(NamedTuple):
@@ -84,7 +85,8 @@ class Preparer:
         record |= {"quantize": model.quantize} if model.quantize else {}
         record |= {"draft_model": engine.draft.name} if engine.draft else {}
         record |= {"columns": options.columns} if options.columns else {}
-        splitter()  # imported now, so that the memory budget counts it
+        record |= {"date": settings.date} if settings.date and self.encoder.prints_date else {}
+        settings.splitting.load()  # imported now, so that the memory budget counts it
         checker, memory = self._checker(model, settings), options.memory
         if settings.deterministic:
             require_determinism(model, checker)
@@ -93,11 +95,11 @@ class Preparer:
         if needs_calibration:
             calibrate = partial(self.calibrate, engine, info, None, memory)
             record["heads"] = options.heads or self._calibrations.find(info, settings.heads, calibrate).heads
-        context = MethodContext(self.encoder, model.config, info.end_tokens, record.get("heads"), checker)
-        recipes, unchecked = (_recipes(each, context, info) for each in (settings, replace(settings, check=False)))
-        handler = LongDocumentHandler(options.task, recipes, unchecked, self.encoder)
+        encoder = self.encoder.on_date(settings.date)
+        context = MethodContext(encoder, model.config, info.end_tokens, record.get("heads"), checker)
+        fill = _fill(options.task, settings, context, info)
         quota = engine.quota(options.batch_size, memory, options.speculate, settings.max_new_tokens)
-        return PreparedMethod(engine, record, handler.fill, quota, options.input_thread)
+        return PreparedMethod(engine, record, fill, quota, options.input_thread)
 
     def calibrate(
         self, engine: Engine, info: ModelInfo, documents: Iterable[Document] | None, memory: Budget
@@ -130,6 +132,25 @@ def _settle(options: Options, info: ModelInfo) -> tuple[Settings, dict[str, Any]
     limit = options.settings.max_new_tokens if "max_new_tokens" in options.given else None
     settings = options.with_defaults(checkpoint.defaults(limit))
     return settings, settings.record(task.settings, PROMPT_OPTIONS), settings.source.calibrated
+
+
+def _fill(task: Task, settings: Settings, context: MethodContext, info: ModelInfo) -> Fill:
+    """Room is kept in a prompt for every key sentence, so a document asks for no more of them than it has."""
+
+    @lru_cache(8)
+    def handler(key_sentences: int) -> LongDocumentHandler:
+        own = replace(settings, key_sentences=key_sentences)
+        recipes, unchecked = (_recipes(each, context, info) for each in (own, replace(own, check=False)))
+        return LongDocumentHandler(task, recipes, unchecked, context.encoder)
+
+    most = min(settings.key_sentences, context.config.context)
+    handler(most)  # refuses settings that the model cannot follow, before any row is read
+
+    def fill(document: Document, result: Summary) -> Recipe[None]:
+        # Up to the default number, all documents share one handler and one wording.
+        return handler(min(most, max(len(document.spans), Settings.key_sentences))).fill(document, result)
+
+    return fill
 
 
 def _recipes(settings: Settings, context: MethodContext, info: ModelInfo) -> Recipes:

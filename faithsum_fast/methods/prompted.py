@@ -16,12 +16,10 @@ from faithsum_fast.methods.settings import Settings
 from faithsum_fast.methods.table import PLAIN, Contrast
 from faithsum_fast.ops.attention_plan import Pooling
 from faithsum_fast.results.summary import Summary
-from faithsum_fast.text.chat import Encoded
+from faithsum_fast.text.chat import SEAM_TOKENS, Encoded
 from faithsum_fast.text.endings import paper_clean_up, whole_sentences
 from faithsum_fast.text.prompts import Message
 from faithsum_fast.text.sentences import Document, Range
-
-SEAM_TOKENS = 4  # two texts may take this many more tokens when joined than apart
 
 
 def _rule(settings: Settings, dola_layers: tuple[int, ...]) -> Rule:
@@ -147,7 +145,7 @@ class PromptedRecipes(Recipes):
         else:
             (draft,) = yield [request]
             # The context-cite library tokenises the response again from its text, end token included, so we do too.
-            text = self._encoder.decode(draft.tokens, keep_controls=True)
+            text = self._encoder.decode_reply(prompt, draft.tokens)
             response = self._encoder.reencode_reply(prompt, text).ids or draft.tokens
             result.scores = (yield from self._ablate(document, prompt, response))((0, len(response)))
         result.draft, result.key_sentences = self._text(draft.tokens), self._best(result.scores)
@@ -191,7 +189,8 @@ class PromptedRecipes(Recipes):
         settings, text = self.settings, self._text(written.tokens)
         if settings.preset == "paper":
             return text, paper_clean_up(text, settings.style), False
-        whole = (written.finish_reason == "length" and settings.style == "brief" and whole_sentences(text)) or text
+        is_cut = written.finish_reason == "length" and settings.style == "brief"
+        whole = (is_cut and whole_sentences(text, settings.splitting)) or text
         return text, [(0, len(whole))], whole != text
 
     def _citing_scorer(self, written: Generation) -> Scorer:

@@ -2,8 +2,10 @@
 
 import math
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
+from datetime import date
 from difflib import get_close_matches
 from typing import Any
 
@@ -11,6 +13,7 @@ from faithsum_fast.attribution.sources import SOURCES, Source
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.methods.table import METHODS, Method
 from faithsum_fast.text.prompts import STYLES, Style
+from faithsum_fast.text.sentences import PUNKT, SPLITTERS, Splitter
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_CHECKER = "facebook/bart-large-mnli"
@@ -27,6 +30,8 @@ BART_OPTIONS = {
     "no_repeat_ngram_size": 0,
     "early_stopping": False,
 }
+_LANGUAGE = re.compile(r"[A-Za-z]{2,3}(?:[-_][A-Za-z0-9]{2,8})*")
+_PLACEHOLDER = re.compile(r"\{\s*(?:document|text|article)\s*\}")
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,10 @@ class Settings:
     checker: str | os.PathLike[str] = DEFAULT_CHECKER
     show_prompts: bool = False
     deterministic: bool = False
+    splitter: str = Splitter.name
+    language: str = Splitter.language
+    # For chat templates that print today's date. None, in work that was begun without it, is each run's own day.
+    date: str | None = field(default_factory=lambda: date.today().isoformat())
 
     @classmethod
     def of(
@@ -70,10 +79,13 @@ class Settings:
                 hint = f"did you mean {guess[0]}?" if guess else f"the options are {', '.join(known)}"
                 raise FaithsumError(f"unknown option {name!r}: {hint}")
         given = {**(stored or {}), **{name: value for name, value in options.items() if value is not None}}
+        if given.get("instruction") != (stored or {}).get("instruction"):
+            _check_instruction(given["instruction"])
         if given.get("preset") == "paper":
             check_choice("method", method := given.get("method", cls.method), METHODS)
             penalty = METHODS[method].paper_penalty
-            given = {"style": "cnndm", "attribution": "attention", "repetition_penalty": penalty} | given
+            paper = {"style": "cnndm", "attribution": "attention", "splitter": PUNKT.name}
+            given = paper | {"repetition_penalty": penalty} | given
         return cls(**given)
 
     def __post_init__(self) -> None:
@@ -84,7 +96,15 @@ class Settings:
         if self.preset is not None:
             check_choice("preset", self.preset, PRESETS)
             check_choice("style with the paper's preset", self.style, ("xsum", "ccsum", "cnndm"))
+            check_choice("splitter with the paper's preset", self.splitter, (PUNKT.name,))
         check_choice("long", self.long, LONG)
+        check_choice("splitter", self.splitter, SPLITTERS)
+        if not (isinstance(self.language, str) and _LANGUAGE.fullmatch(self.language)):
+            raise FaithsumError(f"language must be a code such as en, de or pt-BR, not {self.language!r}")
+        if self.splitter == PUNKT.name and self.splitting != PUNKT:
+            raise FaithsumError(f"the punkt splitter, which the paper's preset uses, has no language {self.language!r}")
+        if self.date is not None and not _is_date(self.date):
+            raise FaithsumError(f"date must be a day such as 2025-03-31, not {self.date!r}")
         if not isinstance(self.early_stopping, bool) and self.early_stopping != "never":
             raise FaithsumError(f"early_stopping must be True, False or 'never', not {self.early_stopping!r}")
         check_count("num_beams", self.num_beams, 1)
@@ -125,6 +145,10 @@ class Settings:
         return SOURCES[self.attribution]
 
     @property
+    def splitting(self) -> Splitter:
+        return Splitter.of(vars(self))
+
+    @property
     def checks(self) -> bool:
         return self.check or self.decoding.repairs
 
@@ -135,10 +159,25 @@ class Settings:
 
     def record(self, names: Collection[str], leaving_out: Collection[str]) -> dict[str, Any]:
         """For a result row: those of the named settings that can change the answer."""
-        leaving_out = (*leaving_out, "show_prompts", "heads", *(() if self.checks else ("checker",)))
+        leaving_out = (*leaving_out, "show_prompts", "heads", "date", *(() if self.checks else ("checker",)))
         leaving_out += () if self.deterministic else ("deterministic",)
         values = asdict(self) | {"checker": os.fspath(self.checker)}
         return {name: value for name, value in values.items() if name in names and name not in leaving_out}
+
+
+def _check_instruction(instruction: Any) -> None:
+    if isinstance(instruction, str) and (found := _PLACEHOLDER.search(instruction)):
+        raise FaithsumError(
+            f"the instruction is no template, so the model would read {found[0]} as it stands. Leave it out: "
+            "the document goes on the line after the instruction"
+        )
+
+
+def _is_date(value: Any) -> bool:
+    try:
+        return date.fromisoformat(value).isoformat() == value
+    except (TypeError, ValueError):
+        return False
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:

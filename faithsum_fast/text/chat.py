@@ -1,10 +1,14 @@
 """Wraps a message in the model's chat template and tokenises it, so that a user's text is never a control token."""
 
+import json
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
@@ -15,6 +19,10 @@ from faithsum_fast.text.tokenizer import StoredTokenizer
 
 _PLACEHOLDER = "\ue000message\ue000"
 _MARKUP = re.compile(r"<.+>|\[.+\]")  # added tokens such as <think> steer a model without being marked special
+_OPEN_THOUGHT = re.compile(r"<think>\s*$")
+_DATE_CALL = re.compile(r"""\bstrftime_now\(\s*(["'])(?P<pattern>[^"'\\]*)\1\s*\)""")
+BLOCK = 2**15  # characters that are counted at once, since a tokenizer takes hundreds of bytes for each
+SEAM_TOKENS = 4  # by which two texts may take more or fewer tokens when joined than apart
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,11 @@ def _check_unicode(*texts: str) -> None:
         raise FaithsumError(f"the text is not valid Unicode: it holds the lone surrogate {found[0]!a}")
 
 
+def _thought_ending(template_end: str) -> str:
+    """What closes the block in which a template makes the model think. Its reasoning would pass for the answer."""
+    return "\n</think>\n\n" if _OPEN_THOUGHT.search(template_end) else ""
+
+
 class ChatEncoder:
     """Owns the way from a message to a prompt's tokens and their places in the text, and back from tokens to text."""
 
@@ -44,6 +57,7 @@ class ChatEncoder:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise FaithsumError(f"{type(tokenizer).__name__} gives no character offsets: use a fast tokenizer")
         self.tokenizer, self._template_options = tokenizer, template_options
+        self._template_options |= self._dated_template(datetime.now())  # so that all its prompts have one date
         self._plain = tokenizer.backend_tokenizer if isinstance(tokenizer, StoredTokenizer) else self._copy()
         self._controls = {
             index: token
@@ -51,17 +65,28 @@ class ChatEncoder:
             if token.special or _MARKUP.fullmatch(token.content)
         }
 
+    @property
+    def prints_date(self) -> bool:
+        return _DATE_CALL.search(self._template()) is not None
+
+    def on_date(self, date: str | None) -> "ChatEncoder":
+        """An encoder whose template takes this day, as YYYY-MM-DD, for today. None is the real today."""
+        if not self.prints_date:
+            return self
+        dated, now = copy(self), datetime.now() if date is None else datetime.fromisoformat(date)
+        dated._template_options = self._template_options | self._dated_template(now)
+        return dated
+
     def encode(self, message: str) -> Encoded:
         """One user turn with the generation prompt. With no chat template, the bare message."""
-        for _ in range(2):  # a template may print the date, which can change between two renderings
-            before, _placeholder, after = self._render(_PLACEHOLDER).partition(_PLACEHOLDER)
-            text = self._render(message)
-            start, end = len(before), len(text) - len(after)
-            shown = text[start:end]
-            if text == before + shown + after and shown in (message, message.strip()):
-                break
-        else:
+        before, _, after = self._render(_PLACEHOLDER).partition(_PLACEHOLDER)
+        text = self._render(message)
+        start, end = len(before), len(text) - len(after)
+        shown = text[start:end]
+        if text != before + shown + after or shown not in (message, message.strip()):
             raise FaithsumError("the tokenizer's chat template rewrites the message, so sentences cannot be located")
+        if self._template_options.get("enable_thinking") is False:
+            text += _thought_ending(after)
         ids, offsets = self._tokenise(text, start, end, wrap=not self.tokenizer.chat_template)
         return Encoded(text, ids, offsets, start - max(0, message.find(shown)))
 
@@ -70,9 +95,28 @@ class ChatEncoder:
         return Encoded(text, *self._tokenise(text, 0, len(text), wrap=False))
 
     def counts(self, texts: Sequence[str]) -> list[int]:
-        """Each text's tokens."""
-        _check_unicode(*texts)
-        return [len(self._plain.encode(text, add_special_tokens=False)) for text in texts]
+        """Each text's tokens. The count of one that is longer than a block may be a few off."""
+        return [sum(self._block_counts(text)) for text in texts]
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Whether a text of several blocks has more than so many tokens. It reads no further than it must."""
+        least = accumulate(count - SEAM_TOKENS for count in self._block_counts(text))
+        return len(text) > BLOCK and any(count > tokens for count in least)
+
+    def _block_counts(self, text: str) -> Iterator[int]:
+        start = 0
+        while start < len(text):
+            end = start + BLOCK
+            if end < len(text) and (space := text.rfind(" ", start + BLOCK // 2, end)) > 0:
+                end = space
+            _check_unicode(block := text[start:end])
+            yield len(self._plain.encode(block, add_special_tokens=False))
+            start = end
+
+    def decode_reply(self, prompt: Encoded, tokens: Sequence[int]) -> str:
+        """With control tokens. It is decoded after the prompt, since SentencePiece drops a text's leading space."""
+        before = self.decode(prompt.ids, keep_controls=True)
+        return self.decode([*prompt.ids, *tokens], keep_controls=True)[len(before) :]
 
     def reencode_reply(self, prompt: Encoded, reply: str) -> Encoded:
         """The model's own reply, control tokens included, as it tokenises when it follows the prompt."""
@@ -100,12 +144,21 @@ class ChatEncoder:
             [{"role": "user", "content": message}], tokenize=False, add_generation_prompt=True, **self._template_options
         )
 
+    def _template(self) -> str:
+        template = self.tokenizer.chat_template
+        return (template.get("default") if isinstance(template, dict) else template) or ""
+
+    def _dated_template(self, now: datetime) -> dict[str, str]:
+        """The option that writes the date into a template that asks for it. Templates are given data, no functions."""
+        dated, calls = _DATE_CALL.subn(lambda call: json.dumps(now.strftime(call["pattern"])), self._template())
+        return {"chat_template": dated} if calls else {}
+
     def _copy(self) -> Tokenizer:
         """A private tokenizer, free of the padding and truncation that earlier calls leave on the caller's."""
-        copy = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
-        copy.no_padding()
-        copy.no_truncation()
-        return copy
+        own = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
+        own.no_padding()
+        own.no_truncation()
+        return own
 
     @cached_property
     def _literal(self) -> Tokenizer:

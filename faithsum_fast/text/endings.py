@@ -2,17 +2,17 @@
 
 import re
 
-from faithsum_fast.text.sentences import Document, Range, split_sentences
+from faithsum_fast.text.sentences import SENTENCEX, Document, Range, Splitter, split_sentences
 
 _STOPS = ".!?。！？"
 _ENDS_SENTENCE = re.compile(rf"[{_STOPS}…][\"'”’»)\]*_]*$")
 _LIST_NUMBER = re.compile(r"\d{1,2}\.")
 
 
-def whole_sentences(text: str) -> str:
+def whole_sentences(text: str, splitter: Splitter = SENTENCEX) -> str:
     """Drops the unfinished end of a text that was cut off. Returns "" if no sentence in it is finished."""
     # An abbreviation at the cut looks like an ending; it shows itself by joining the word after it.
-    continued = Document.split(f"{text} Name")
+    continued = Document.split(f"{text} Name", splitter=splitter)
     for start, end in reversed(continued.spans):
         sentence = continued.text[start:end]
         if end <= len(text) and _ENDS_SENTENCE.search(sentence) and not _LIST_NUMBER.fullmatch(sentence):

@@ -1,4 +1,4 @@
-"""Imports NLTK's Punkt module alone.
+"""Sentences by NLTK's Punkt algorithm with our own word lists, so nothing is downloaded.
 
 `import nltk` runs every part of NLTK, and through them SciPy and scikit-learn, which takes over a second. So Punkt
 and the few modules that it needs are run under private names, without their packages' `__init__.py`. The real
@@ -6,8 +6,10 @@ package is not touched, and can be imported before or after.
 """
 
 import builtins
+import re
 import sys
 from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -15,11 +17,49 @@ from threading import RLock
 from types import ModuleType
 from typing import Any
 
+from faithsum_fast.text.boundaries import ITEM_NUMBER
+from faithsum_fast.text.spans import Spans, stripped
+
+_ABBREVIATIONS = """
+    mr mrs ms dr prof sr jr st rev fr hon gov sen rep pres gen col lt maj capt cmdr adm sgt cpl pvt det insp supt
+    jan feb aug sept sep oct nov dec inc corp co ltd bros dept univ ave blvd mt ft vs v e.g i.e cf approx
+    u.s u.k u.n u.s.a d.c l.a n.y n.j a.m p.m ph.d p.l u.s.c h.r calif fla
+"""
+# After an abbreviation or an initial, these words, capitalised, begin a new sentence.
+_SENTENCE_STARTERS = """
+    the he she it they we but however in this that there these those his her their when while if some many
+"""
 _PUNKT, _PRIVATE = "nltk.tokenize.punkt", "_faithsum_"
 _lock = RLock()
 
 
-def punkt() -> ModuleType:
+def spans(text: str, keep_numbers: bool) -> Spans:
+    """Every line break ends a sentence. With `keep_numbers`, the dot of a list item's number does not."""
+    found, line_start = Spans(), 0
+    for line in text.splitlines(keepends=True):
+        number = None  # where an item's number begins, while it waits for its sentence
+        # Punkt misses sentence ends among no-break and other Unicode spaces.
+        own = [stripped(line, *span) for span in tokenizer().span_tokenize(re.sub(r"\s", " ", line))]
+        own = [(start, end) for start, end in own if start < end]
+        for index, (start, end) in enumerate(own, 1):
+            start, number = start if number is None else number, None
+            if keep_numbers and index < len(own) and ITEM_NUMBER.fullmatch(line, start, end):
+                number = start
+            else:
+                found.append((line_start + start, line_start + end))
+        line_start += len(line)
+    return found
+
+
+@cache
+def tokenizer() -> Any:
+    module = _punkt()
+    parameters = module.PunktParameters()
+    parameters.abbrev_types, parameters.sent_starters = set(_ABBREVIATIONS.split()), set(_SENTENCE_STARTERS.split())
+    return module.PunktSentenceTokenizer(parameters)
+
+
+def _punkt() -> ModuleType:
     try:
         return sys.modules.get(_PUNKT) or _load(_PUNKT)
     except (ImportError, AttributeError, OSError):  # an NLTK that is laid out differently, or is zipped

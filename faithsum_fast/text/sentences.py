@@ -1,63 +1,74 @@
-"""Splits text into sentences with NLTK's Punkt algorithm and our own word lists, so nothing is downloaded."""
+"""Splits text into sentences, and holds a text together with them. docs/sentences.md gives the rules."""
 
 import re
 import unicodedata
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from importlib import import_module
 from itertools import accumulate, chain
 from typing import Any
 
-from faithsum_fast.text.punkt import punkt
+from faithsum_fast.text import punkt
+from faithsum_fast.text.boundaries import sentences_in
+from faithsum_fast.text.hyphens import SOFT_HYPHEN, joins
+from faithsum_fast.text.lengths import bounded, grouped
+from faithsum_fast.text.spans import Range, Spans, lines
+from faithsum_fast.text.speakers import turns_of
 from faithsum_fast.text.wrapping import soft_breaks
 
-Range = tuple[int, int]  # start and end, the end exclusive
-
-_ABBREVIATIONS = """
-    mr mrs ms dr prof sr jr st rev fr hon gov sen rep pres gen col lt maj capt cmdr adm sgt cpl pvt det insp supt
-    jan feb aug sept sep oct nov dec inc corp co ltd bros dept univ ave blvd mt ft vs v e.g i.e cf approx
-    u.s u.k u.n u.s.a d.c l.a n.y n.j a.m p.m ph.d p.l u.s.c h.r calif fla
-"""
-# After an abbreviation or an initial, these words, capitalised, begin a new sentence.
-_SENTENCE_STARTERS = """
-    the he she it they we but however in this that there these those his her their when while if some many
-"""
-# Such as 1. or 2.3. or iv., with any Markdown around it. Punkt takes its dot for a sentence's end.
-_ITEM_NUMBER = re.compile(r"[#>*_+•\s-]*(?:\d{1,3}(?:\.\d{1,3})*|[A-Za-z]|[ivx]{2,4}|[IVX]{2,4})\.[*_]*")
 _MARKER = re.compile(r"[#>*_+•\s-]*(?:\d{1,3}(?:\.\d{1,3})*|[a-z]|[ivx]{2,4}|[IVX]{2,4})[.)][*_]*\s+")  # no initials
 
 
-@cache
-def splitter() -> Any:
-    module = punkt()
-    parameters = module.PunktParameters()
-    parameters.abbrev_types, parameters.sent_starters = set(_ABBREVIATIONS.split()), set(_SENTENCE_STARTERS.split())
-    return module.PunktSentenceTokenizer(parameters)
+@dataclass(frozen=True)
+class Splitter:
+    """A way to find sentences: the settings `splitter` and `language`."""
+
+    name: str = "sentencex"
+    language: str = "en"
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> "Splitter":
+        """A region, as in pt-BR, does not change where sentences end."""
+        return cls(settings.get("splitter", cls.name), re.split("[-_]", settings.get("language", "en"))[0].lower())
+
+    def load(self) -> None:
+        """Imports its library."""
+        if self.name == PUNKT.name:
+            punkt.tokenizer()
+        else:
+            import_module("sentencex")
+
+    def spans(self, text: str) -> Sequence[Range]:
+        """The character range of each sentence, without surrounding white space."""
+        if self.name == PUNKT.name:
+            return punkt.spans(_blanked(text, soft_breaks(text)), keep_numbers=True)
+        turns = turns_of(text)
+        unwrapped, spans = _blanked(text, soft_breaks(text, turns, any_script=True)), Spans()
+        for start, end in lines(unwrapped):
+            for sentence in sentences_in(unwrapped, start, end, self.language, turns.label_at(start) or 0):
+                for piece in bounded(text, *sentence):
+                    spans.append(piece)
+        return grouped(spans, turns)
+
+    def unwrapping(self, text: str) -> list[tuple[int, int, str]]:
+        """The replacements that join wrapped lines, in order."""
+        if self.name == PUNKT.name:
+            return [(*span, " ") for span in soft_breaks(text)]
+        return list(joins(text, soft_breaks(text, turns_of(text), any_script=True)))
 
 
-def split_sentences(text: str, by_line: bool = False) -> list[Range]:
-    """The character range of each sentence, without surrounding white space.
+SENTENCEX, PUNKT = Splitter(), Splitter("punkt")
+SPLITTERS = (SENTENCEX.name, PUNKT.name)
 
-    A line break ends one, unless it only wraps prose. With `by_line`, the attribution paper's rule, it always does,
-    and a list item's number may be a sentence of its own.
+
+def split_sentences(text: str, by_line: bool = False, splitter: Splitter = SENTENCEX) -> Sequence[Range]:
+    """A line break ends a sentence, unless it only wraps prose.
+
+    `by_line` is the attribution paper's rule: Punkt splits, every line break ends a sentence, and a list item's number
+    may be one of its own.
     """
-    spans: list[Range] = []
-    line_start = 0
-    if not by_line:
-        text = _edited(text, [(start, end, " " * (end - start)) for start, end in soft_breaks(text)])
-    for line in text.splitlines(keepends=True):
-        # Punkt misses sentence ends among no-break and other Unicode spaces.
-        for start, end in splitter().span_tokenize(re.sub(r"\s", " ", line)):
-            sentence = line[start:end]
-            if stripped := sentence.strip():
-                first = line_start + start + len(sentence) - len(sentence.lstrip())
-                last = first + len(stripped)
-                if not by_line and spans and spans[-1][0] >= line_start and _ITEM_NUMBER.fullmatch(text, *spans[-1]):
-                    first = spans.pop()[0]
-                spans.append((first, last))
-        line_start += len(line)
-    return spans
+    return punkt.spans(text, keep_numbers=False) if by_line else splitter.spans(text)
 
 
 def after_marker(sentence: str) -> int:
@@ -74,6 +85,10 @@ def _edited(text: str, edits: Sequence[tuple[int, int, str]]) -> str:
     )
 
 
+def _blanked(text: str, ranges: Iterable[Range]) -> str:
+    return _edited(text, [(start, end, " " * (end - start)) for start, end in ranges])
+
+
 def _tidy(text: str) -> str:
     *ended, last = re.split(r"\r\n?|\n", unicodedata.normalize("NFC", text).replace("\xa0", " "))
     return "\n".join([*map(str.rstrip, ended), last])
@@ -87,8 +102,8 @@ class Document:
     spans: Sequence[Range]
 
     @classmethod
-    def split(cls, text: str, by_line: bool = False) -> "Document":
-        return cls(text, split_sentences(text, by_line))
+    def split(cls, text: str, by_line: bool = False, splitter: Splitter = SENTENCEX) -> "Document":
+        return cls(text, split_sentences(text, by_line, splitter))
 
     @classmethod
     def joined(cls, sentences: Sequence[str]) -> "Document":
@@ -108,19 +123,30 @@ class Document:
         shift, spans = self.spans[first][0], self.spans[first:end]
         return Document(self.text[shift : spans[-1][1]], [(start - shift, stop - shift) for start, stop in spans])
 
-    def tidied(self, by_line: bool) -> "Document":
-        """The same sentences, free of how a file was saved. Unless `by_line`, a line end that only wraps is a space."""
-        document = self if by_line else self._replacing([(*span, " ") for span in soft_breaks(self.text)])
+    def opening(self, characters: int) -> "Document":
+        """So many characters from its first sentence on. The last sentence may be cut."""
+        shift = self.spans[0][0]
+        kept = self.spans[: bisect_right(self.spans, shift + characters - 1, key=lambda span: span[0])]
+        spans = [(start - shift, min(end - shift, characters)) for start, end in kept]
+        return Document(self.text[shift : shift + characters], spans)
+
+    def tidied(self, by_line: bool, splitter: Splitter = SENTENCEX) -> "Document":
+        """The same sentences, free of how a file was saved. Unless `by_line`, wrapped lines are joined."""
+        document = self if by_line else self._replacing(splitter.unwrapping(self.text))
         pairs = ((document.separator(index), sentence) for index, sentence in enumerate(document.sentences))
         pieces = list(map(_tidy, chain(*pairs)))[1:]
+        if not by_line and splitter.name != PUNKT.name:
+            pieces = [piece.replace(SOFT_HYPHEN, "") or piece for piece in pieces]  # no sentence may become empty
         bounds = list(accumulate(map(len, pieces), initial=0))
-        return Document("".join(pieces), list(zip(bounds[:-1:2], bounds[1::2], strict=True)))
+        return Document("".join(pieces), Spans(zip(bounds[:-1:2], bounds[1::2], strict=True)))
 
     def _replacing(self, edits: Sequence[tuple[int, int, str]]) -> "Document":
         """No sentence may start or end inside an edit."""
+        if not edits:
+            return self
         ends = [end for _, end, _ in edits]
         shifts = list(accumulate((end - start - len(new) for start, end, new in edits), initial=0))
-        spans = [(a - shifts[bisect_right(ends, a)], b - shifts[bisect_right(ends, b)]) for a, b in self.spans]
+        spans = Spans((a - shifts[bisect_right(ends, a)], b - shifts[bisect_right(ends, b)]) for a, b in self.spans)
         return Document(_edited(self.text, edits), spans)
 
     def sentence(self, index: int) -> str:

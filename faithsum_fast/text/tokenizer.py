@@ -67,7 +67,7 @@ class StoredTokenizer:
         if tokenize:
             raise NotImplementedError("a stored tokenizer renders a chat as text only")
         given = {"tools": None, "documents": None, "add_generation_prompt": False, **self._special_tokens, **variables}
-        return _compiled(self.chat_template).render(messages=messages, **given)
+        return _compiled(given.pop("chat_template", self.chat_template)).render(messages=messages, **given)
 
 
 class _Generation(Extension):

@@ -60,15 +60,15 @@ def test_a_template_cannot_change_the_messages_and_may_refuse_them(tokenizer, te
 def test_punkt_alone_splits_as_it_does_in_nltk():
     from nltk.tokenize.punkt import PunktSentenceTokenizer
 
-    from faithsum_fast.text.sentences import splitter
+    from faithsum_fast.text.punkt import tokenizer
 
     program = """if True:
         import json, sys
         from faithsum_fast.text.sentences import split_sentences
-        print(json.dumps([split_sentences(text) for text in json.load(sys.stdin)]))
+        print(json.dumps([list(split_sentences(text, True)) for text in json.load(sys.stdin)]))
         assert "nltk" not in sys.modules
     """
     done = subprocess.run([sys.executable, "-c", program], input=json.dumps(ARTICLES).encode(), capture_output=True)
-    splitter.cache_clear()
-    assert done.returncode == 0 and isinstance(splitter(), PunktSentenceTokenizer)
-    assert json.loads(done.stdout) == [list(map(list, split_sentences(text))) for text in ARTICLES]
+    tokenizer.cache_clear()
+    assert done.returncode == 0 and isinstance(tokenizer(), PunktSentenceTokenizer)
+    assert json.loads(done.stdout) == [list(map(list, split_sentences(text, True))) for text in ARTICLES]

@@ -161,10 +161,3 @@ def test_the_papers_clean_up():
         "ccsum": ["It fell. Many died!\nAnd then"],
     }
     assert paper_clean_up("", "xsum") == []
-
-
-def test_a_template_that_prints_the_date(sentencepiece_like, monkeypatch):
-    dates = iter(["9 May", "9 May", "9 May", "10 May", "10 May", "10 May"])
-    monkeypatch.setattr(ChatEncoder, "_render", lambda _, message: f"{next(dates)} {message}")
-    encoder = ChatEncoder(sentencepiece_like)
-    assert [encoder.encode("Text.").message_start for _ in range(2)] == [6, 7]
