@@ -16,7 +16,7 @@ _CLOSER = r"""["'”’“‘»«)\]」』）》*_~`]|</[a-z]{1,8}>|\s»(?!\w)|(
 _NOTE = r"\s?\[\^?\d[\d,;\s–-]{0,20}\](?!\()|\[\^?[\w ]{1,20}\](?!\()|[⁰¹²³⁴-⁹⁽⁾†‡]"
 # Digits are a note only where they are no decimals: after a word, a closing mark or a year.
 _BARE_NOTE = (
-    r"""(?:(?<=[a-z]{3}\.)|(?<=[)%"”]\.)|(?<=\.["”)])|(?<=\s(?:1[5-9]|20)\d\d\.))"""
+    r"""(?:(?<=[a-z]{3}\.)(?<!the\.)|(?<=[)%"”]\.)|(?<=\.["”)])|(?<=\s(?:1[5-9]|20)\d\d\.))"""
     r"""\d{1,3}(?:[,–-]\d{1,3}){0,9}(?=\s+["“]?[A-Z]|\s*$)"""
 )
 _TRAILER = re.compile(rf"(?:{_NOTE}|{_CLOSER}|{_BARE_NOTE}){{0,40}}")
@@ -34,13 +34,13 @@ _MARK, _WORDY = re.compile(r"[^\w\s,'-]"), re.compile(r"[^\W_]")
 ITEM_NUMBER = re.compile(r"[#>*_+•\s-]*(?:\d{1,3}(?:\.\d{1,3})*|[A-Za-z]|[ivx]{2,4}|[IVX]{2,4})\.[*_]*")
 
 _LAST_WORD, _NEXT_WORD = re.compile(r"[\w.]*$"), re.compile(r"\s*(?:\([a-z]{1,3}\)\s+)?[(\[*_]*(\w+|\S?)")
-_NEVER_LAST = frozenset(("e.g", "i.e", "cf", "vs", "viz", "mr", "mrs", "dr", "prof"))
-_TITLES = frozenset(("Ms", "Gov", "Sen", "Rep", "Gen", "Hon", "Rev", "Lt"))  # in lower case, other words
+_NEVER_LAST = frozenset(("e.g", "i.e", "cf", "vs", "viz", "mr", "mrs", "dr", "prof", "hon"))
+_TITLES = frozenset(("Ms", "Gov", "Sen", "Rep", "Gen", "Rev", "Lt"))  # in lower case, other words
 _AFTER_HOUR = re.compile(r"[A-Z][a-z]+day|[A-Z]{1,3}T|UTC")
 _BEFORE_NUMBER = re.compile(
     r"[A-Z][a-z]{1,3}|[b-df-hj-np-tv-xz]{2,4}|approx|ca|eqs?|est|figs?|max|min|nos|paras?|vols?"
 )
-_ADDRESS = re.compile(r"[/\\@=_]|www\.|\w\(")
+_ADDRESS = re.compile(r"[/\\@=_#]|www\.|\w\(")
 # These write "the 3rd" as "3.", often before a capital.
 _DOTTED_ORDINALS = frozenset(("cs", "da", "de", "et", "fi", "hr", "hu", "is", "lv", "nb", "nn", "no", "sk", "sl", "tr"))
 LONGEST_ABBREVIATION = 7
@@ -117,9 +117,11 @@ def _ends_sentence(text: str, start: int, stop: int, cut: int, end: int, languag
         return False
     if mark not in ".!?":
         return not (cut > stop and following.startswith(("と", "って")))  # Japanese for "said"
-    if not text[cut].isspace():
-        return _ends_without_space(text, start, stop, cut, end)
     is_plain_dot = mark == "." and cut == stop and not word.endswith(".")
+    if is_plain_dot and (word in _TITLES or word.lower() in _NEVER_LAST):
+        return False
+    if not text[cut].isspace():
+        return not word.endswith(".") and _ends_without_space(text, start, stop, cut, end)
     if following.islower():
         opening = _WORDY.search(text, start, stop)
         writes_capitals = opening is not None and not opening[0].islower()
@@ -134,7 +136,7 @@ def _ends_sentence(text: str, start: int, stop: int, cut: int, end: int, languag
         return False
     is_ordinal = language in _DOTTED_ORDINALS and word.isdigit() and len(word) <= 2
     is_initial = language != "en" and len(word) == 1 and word.isupper()  # the library knows them in English only
-    return not (is_ordinal or is_initial or word in _TITLES or word.lower() in _NEVER_LAST)
+    return not (is_ordinal or is_initial)
 
 
 def _is_item_number(text: str, start: int, end: int) -> bool:

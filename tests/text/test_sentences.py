@@ -46,6 +46,7 @@ def test_cases(name):
         "• It fell.| It broke.| • It sank.| It rose.",
         "(a) It fell.| It broke.| (b) It sank.| It rose.",
         'It closed.|"We left," he said.|"It is over."|They use ASP.NET at example.com/a.Html in the anti-U.S. camp.',
+        "We thank Ms.Lee and...Bob.|They left.",
         "it fell.| it broke.| nobody came.",
         "It fell. .| It broke. 😀",
         "यह घर है।| वह बड़ा है।",
