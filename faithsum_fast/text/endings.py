@@ -24,7 +24,7 @@ def paper_clean_up(text: str, style: str) -> list[Range]:
     """The ranges that are kept. The summary joins them with spaces."""
     spans = split_sentences(text, by_line=True)
     if style == "xsum":
-        return spans[:1]
+        return list(spans[:1])
     if style == "cnndm":
         return [(start, end) for start, end in spans if text[end - 1] in _STOPS]
     return [(len(text) - len(text.rpartition("\n\n")[2]), len(text))]

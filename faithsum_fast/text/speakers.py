@@ -5,7 +5,7 @@ import sys
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from faithsum_fast.text.spans import Range, Spans, is_next_line, lines
 
@@ -41,7 +41,8 @@ _FINISHED = re.compile(r"[.!?…。！？—–\])\"”]$")
 _SPEECH = re.compile(r"[?？]|\b(?:I|[Ww]e|[Yy]ou)\b")
 
 
-class Turns(NamedTuple):
+@dataclass(frozen=True)
+class Turns:
     """Both are empty for a text that is no transcript."""
 
     labels: Spans  # from the start of a turn's line to the end of its colon
