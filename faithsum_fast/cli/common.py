@@ -16,6 +16,7 @@ from faithsum_fast.methods.settings import ATTENTION_LAYERS, DEFAULT_MODEL, LONG
 from faithsum_fast.results.columns import NAMEABLE, USUAL_NAMES, take_columns
 from faithsum_fast.results.terminal import printable
 from faithsum_fast.text.prompts import STYLES
+from faithsum_fast.text.sentences import SPLITTERS
 
 if TYPE_CHECKING:
     from faithsum_fast.corpus.reading import Input
@@ -131,6 +132,9 @@ def shared_options(command: Callable[..., Any]) -> Callable[..., Any]:
         click.option("--check", is_flag=True, help="Score each sentence's support with an entailment model."),
         setting("--checker", str, "The entailment model: a hub name or a folder."),
         setting("--attention-layers", ATTENTION_LAYERS, "Which layers' attention scores the sentences."),
+        setting("--language", str, "The documents' language, for splitting sentences: a code such as de."),
+        setting("--splitter", SPLITTERS, "What finds the sentences. The paper's preset takes punkt."),
+        click.option("--date", metavar="YYYY-MM-DD", help="For a chat template that prints it.  [default: today]"),
         setting("--long", LONG, "For a document past the model's context."),
         click.option("--show-prompts", is_flag=True, help="Add the prompts as rendered to each result."),
         click.option("--deterministic", is_flag=True, help="Refuse to run if a result could depend on its batch."),

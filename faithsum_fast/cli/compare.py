@@ -25,7 +25,7 @@ from faithsum_fast.results.terminal import printable
 LIMITS = ("batch_size", "memory")
 BORROWED = (  # from `summarize`
     *("model", "revision", "quantize", "dtype", "device"),
-    *("style", "instruction", "key_sentences", "attention_layers"),
+    *("style", "instruction", "key_sentences", "attention_layers", "language", "splitter"),
     *("alpha_floor", "dola_layers", "repetition_penalty", "max_new_tokens", "min_new_tokens", "checker", "long"),
     *LIMITS,
 )

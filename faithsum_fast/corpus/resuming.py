@@ -6,7 +6,15 @@ from typing import Any, NamedTuple
 
 # Each setting that stored work may lack, with the value that gives the behaviour from before the setting existed.
 # Every new setting needs an entry here. An entry never changes, even when the setting's default does.
-WHEN_ABSENT: dict[str, Any] = {"revision": None, "quantize": None, "deterministic": False, "draft_model": None}
+WHEN_ABSENT: dict[str, Any] = {
+    "revision": None,
+    "quantize": None,
+    "deterministic": False,
+    "draft_model": None,
+    "splitter": "punkt",
+    "language": "en",
+    "date": None,
+}
 
 
 class Change(NamedTuple):

@@ -5,7 +5,7 @@ from functools import partial
 from faithsum_fast.checking.classifier import PairClassifier
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.evaluation.base import Example, Options, Scorer, Values, ratio
-from faithsum_fast.text.sentences import Document
+from faithsum_fast.text.sentences import PUNKT, Document
 
 PAIR_TOKENS = 512
 
@@ -22,6 +22,6 @@ def load(options: Options) -> Scorer:
 
 
 def _score(classifier: PairClassifier, correct: int, example: Example) -> Values:
-    pairs = [(example.document, claim) for claim in Document.split(example.summary).sentences]
+    pairs = [(example.document, claim) for claim in Document.split(example.summary, splitter=PUNKT).sentences]
     verdicts = classifier.probabilities(pairs, PAIR_TOKENS).argmax(1).tolist() if pairs else []
     return {"factcc": 100 * ratio(verdicts.count(correct), len(verdicts))}

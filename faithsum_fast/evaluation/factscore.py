@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.evaluation.base import Example, Options, Scorer, Values, ratio
 from faithsum_fast.evaluation.judges import EndpointJudge, Interview, LocalJudge, Questions
-from faithsum_fast.text.sentences import Document
+from faithsum_fast.text.sentences import PUNKT, Document
 
 LISTING_TOKENS, DOCUMENT_WORDS = 64, 3000
 REQUEST = "Please breakdown the following sentence into independent facts: "
@@ -67,7 +67,7 @@ def facts_in(listing: str) -> list[str]:
 
 
 def _interview(example: Example) -> Interview:
-    sentences = Document.split(example.summary).sentences
+    sentences = Document.split(example.summary, splitter=PUNKT).sentences
     listings = yield Questions([_SHOWN + REQUEST + sentence for sentence in sentences], LISTING_TOKENS)
     facts = [fact for listing in listings for fact in facts_in(listing)]
     distinct, head = list(dict.fromkeys(facts)), _head(example.document)

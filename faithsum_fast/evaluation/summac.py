@@ -7,7 +7,7 @@ import numpy as np
 
 from faithsum_fast.checking.classifier import PairClassifier
 from faithsum_fast.evaluation.base import Example, Options, Scorer, Values
-from faithsum_fast.text.sentences import Document
+from faithsum_fast.text.sentences import PUNKT, Document
 
 SHORTEST_SENTENCE = 11  # characters
 DOCUMENT_SENTENCES, CONV_SENTENCES, PAIR_TOKENS = 100, 10, 500
@@ -58,4 +58,6 @@ def _score(classifier: PairClassifier, classes: list[int], example: Example) -> 
 
 
 def _sentences(text: str) -> list[str]:
-    return [sentence for sentence in Document.split(text).sentences if len(sentence) >= SHORTEST_SENTENCE]
+    return [
+        sentence for sentence in Document.split(text, splitter=PUNKT).sentences if len(sentence) >= SHORTEST_SENTENCE
+    ]

@@ -17,7 +17,7 @@ from faithsum_fast.models.base import ModelConfig
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.chat import ChatEncoder, Encoded
 from faithsum_fast.text.overlap import ranked
-from faithsum_fast.text.sentences import Document, Range, split_sentences
+from faithsum_fast.text.sentences import Document, Range
 
 LEAST_SHARE = 0.2  # with calibrated heads, a source is cited only if its score is this share of the best one's
 
@@ -98,7 +98,7 @@ class Recipes(ABC):
             score = self._scorer(mass, sources)
         else:
             reply, score = yield from self._ablate_summary(document, summary, result)
-        spans, by_heads = split_sentences(summary), self.settings.source.calibrated
+        spans, by_heads = self.settings.splitting.spans(summary), self.settings.source.calibrated
         result.summary, result.scores = summary, padded(score((0, len(reply.ids))), document)
         sentences = [
             Sentence(summary[start:end], start, tokens, self._sources(score(tokens), by_heads))
@@ -138,7 +138,7 @@ class Recipes(ABC):
         margin, start, sentences = len(whole) - len(whole.lstrip()), 0, []
         for low, high in kept:
             piece = whole[margin + low : margin + high]
-            for first, last in split_sentences(piece):
+            for first, last in self.settings.splitting.spans(piece):
                 own = self._encoder.tokens_at(tokens, margin + low + first, margin + low + last)
                 sentences.append(Sentence(piece[first:last], start + first, own, self._sources(score(own), by_heads)))
             start += len(piece) + 1

@@ -9,7 +9,7 @@ from faithsum_fast.engine.requests import Recipe
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.results.columns import Columns, could_be, field_of
 from faithsum_fast.results.summary import Summary
-from faithsum_fast.text.sentences import Document
+from faithsum_fast.text.sentences import SENTENCEX, Document, Splitter
 
 MOST_CHARACTERS = 10_000_000  # of a document; War and Peace has about 3.2 million
 OVER_THE_LIMIT = f"has over {MOST_CHARACTERS:,} characters, which is the limit: split it"
@@ -42,13 +42,13 @@ def id_of(item: Any, default: Any, columns: Columns | None = None) -> Any:
 def result_for(item: Any, default_id: Any, settings: dict[str, Any], fill: Fill) -> Recipe[Summary]:
     """The recipe for one row. Whatever goes wrong in it, or is raised in it by the engine, becomes its `error`."""
     result = Summary(default_id, {}, dict(settings))
-    by_line, columns = settings.get("preset") == "paper", settings.get("columns")
+    by_line, columns, splitter = settings.get("preset") == "paper", settings.get("columns"), Splitter.of(settings)
     try:
         result.input = row = input_of(item)
         result.id = id_of(item, default_id, columns)
-        document = document_of(item if isinstance(item, Unreadable) else row, columns, by_line)
+        document = document_of(item if isinstance(item, Unreadable) else row, columns, by_line, splitter)
         result.spans = [list(span) for span in document.spans]
-        yield from fill(document.tidied(by_line) if isinstance(document.text, FileText) else document, result)
+        yield from fill(document.tidied(by_line, splitter) if isinstance(document.text, FileText) else document, result)
     except Exception as error:
         return Summary(result.id, result.input, result.settings, error=error_text(error))
     return result
@@ -62,7 +62,12 @@ def error_text(error: Exception) -> str:
     return f"unexpected {''.join(format_exception_only(error)).strip()}"
 
 
-def document_of(row: Mapping[str, Any] | Unreadable, columns: Columns | None = None, by_line: bool = False) -> Document:
+def document_of(
+    row: Mapping[str, Any] | Unreadable,
+    columns: Columns | None = None,
+    by_line: bool = False,
+    splitter: Splitter = SENTENCEX,
+) -> Document:
     if isinstance(row, Unreadable):
         raise FaithsumError(row.error)
     text, sentences = field_of(row, "document", columns), field_of(row, "sentences", columns)
@@ -81,7 +86,7 @@ def document_of(row: Mapping[str, Any] | Unreadable, columns: Columns | None = N
         raise FaithsumError("`sentences` must be a list of texts")
     if (sum(map(len, sentences)) if text is None else len(text)) > MOST_CHARACTERS:
         raise FaithsumError(f"the document {OVER_THE_LIMIT}")
-    document = Document.joined(sentences) if text is None else Document.split(text, by_line)
+    document = Document.joined(sentences) if text is None else Document.split(text, by_line, splitter)
     if not document.text.replace("\ufeff", "").strip():
         raise FaithsumError("the document is empty")
     return document

@@ -83,7 +83,8 @@ class Summarizing(Task):
 class Citing(Task):
     settings = (
         *("attribution", "heads", "attention_layers", "check", "checker"),
-        *("style", "instruction", "key_sentences", "long", "show_prompts", "deterministic"),
+        *("style", "instruction", "key_sentences", "long", "show_prompts"),
+        *("splitter", "language", "date", "deterministic"),
     )
     quotas = ("batch_size", "memory", "input_thread")
 

@@ -108,7 +108,7 @@ class VerifiedRecipes(PromptedRecipes):
 
     def _branch(self, written: Generation, old: Sequence[Sentence]) -> Branch | None:
         text, earlier = self._text(written.tokens), [each.text for each in old[:-1]]
-        kept = [(0, len(whole_sentences(text) if written.finish_reason == "length" else text))]
+        kept = [(0, len(whole_sentences(text, self.settings.splitting) if written.finish_reason == "length" else text))]
         new = self._sentences(written.tokens, kept, self._citing_scorer(written))[: len(old)]
         if len(new) < len(old) or [each.text for each in new[:-1]] != earlier:
             return None

@@ -12,7 +12,7 @@ from faithsum_fast.methods.table import METHODS
 from faithsum_fast.models.loading import loading, without_weights
 from faithsum_fast.models.sizes import model_config_of, weight_bytes
 from faithsum_fast.profiling.plan import Plan
-from faithsum_fast.text.sentences import splitter
+from faithsum_fast.text.sentences import SENTENCEX
 
 PROMPT_TOKENS, KEY_SENTENCE_TOKENS = 48, 120  # typical tokens of the instruction, and of the key sentences
 READ_ROWS = 8  # rows of logits in one document's decoding step, speculated tokens included
@@ -30,7 +30,7 @@ class Estimator:
         self.most_tokens = shape.context - PROMPT_TOKENS - KEY_SENTENCE_TOKENS - plan.new_tokens
         if plan.random_weights:
             without_weights(config, plan.torch_dtype)  # imports the model code that makes random weights
-        splitter()  # imports what a run would, so that the resident size below counts it
+        SENTENCEX.load()  # imports what a run would, so that the resident size below counts it
         tokenizer = 0 if plan.random_weights else TOKENIZER_BYTES * shape.vocabulary
         self._runtime = {} if plan.on_gpu else {RUNTIME: resident_bytes() + FIRST_USE_BYTES + tokenizer}
 

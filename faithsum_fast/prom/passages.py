@@ -8,7 +8,7 @@ from faithsum_fast.corpus.reading import Input
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.methods.rows import document_of
 from faithsum_fast.results.columns import Columns
-from faithsum_fast.text.sentences import Document
+from faithsum_fast.text.sentences import PUNKT, Document
 
 MOST_CHARACTERS = 200_000  # of a passage, since selection takes time in the square of its length
 _TOO_LONG = f"the passage has over {MOST_CHARACTERS:,} characters"
@@ -28,7 +28,7 @@ def read_passages(source: Input, by_line: bool) -> Iterator[Passage]:
 def _rows(rows: Iterable[Item], name: str, columns: Columns) -> Iterator[Passage]:
     for number, row in enumerate(rows):
         try:
-            document = document_of(row, columns)
+            document = document_of(row, columns, splitter=PUNKT)
             if len(document.text) > MOST_CHARACTERS:
                 raise FaithsumError(_TOO_LONG)
             yield [" ".join(sentence.splitlines()) for sentence in document.sentences]
@@ -55,4 +55,4 @@ def _unwrapped(path: str, lines: Iterable[tuple[int, str]], encoding: str) -> Pa
         parts.append(line.strip())
         if (size := size + len(line)) > MOST_CHARACTERS:
             return FaithsumError(f"{path}, line {number}: {_TOO_LONG}; part it with blank lines, or add --by-line")
-    return Document.split(" ".join(parts)).sentences
+    return Document.split(" ".join(parts), splitter=PUNKT).sentences

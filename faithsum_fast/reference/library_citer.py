@@ -14,6 +14,6 @@ def library_citer(*args: Any, **kwargs: Any) -> Any:
     citer = ContextCiter(*args, **kwargs)
     if citer.batch_size > 1:
         citer.tokenizer.padding_side = "left"  # it refuses batches otherwise
-    with patch("nltk.sent_tokenize", lambda line: Document.split(line).sentences):
+    with patch("nltk.sent_tokenize", lambda line: Document.split(line, by_line=True).sentences):
         citer.partitioner.split_context()
     return citer

@@ -125,9 +125,10 @@ class Reference:
         if not self.tokenizer.chat_template:
             return prompt
         turn = [{"role": "user", "content": prompt}]
-        return self.tokenizer.apply_chat_template(
+        text = self.tokenizer.apply_chat_template(
             turn, tokenize=False, add_generation_prompt=True, enable_thinking=False
         )
+        return text + "\n</think>\n\n" * text.rstrip().endswith("<think>")
 
     def encode(self, prompt: str) -> Tensor:
         """[1, tokens]"""
@@ -206,7 +207,8 @@ class Reference:
         ids = self.encode(self.base(document))
         out = self.generate(ids)
         tokens = out.sequences[0, ids.shape[1] :].tolist()
-        text = self.render(self.base(document)) + self.tokenizer.decode(tokens)
+        reply = self.tokenizer.decode(out.sequences[0])[len(self.tokenizer.decode(ids[0])) :]  # keeps its first space
+        text = self.render(self.base(document)) + reply
         response = self.tokenizer(text, add_special_tokens=False).input_ids[ids.shape[1] :]
         masks, log_odds = self.ablate(document, response, source)
         return Decoded(tokens, margins(out.scores), lasso_scores(masks, log_odds))

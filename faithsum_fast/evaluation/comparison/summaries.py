@@ -19,6 +19,7 @@ from faithsum_fast.options import Options
 from faithsum_fast.results.columns import Columns
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.summarizer import Summarizer, prepare_method, summarize_variants
+from faithsum_fast.text.sentences import Splitter
 
 LEAD_SENTENCES = 3
 
@@ -57,9 +58,10 @@ class Writer:
                     for variant, result in zip(missing, results, strict=True):
                         self.folder.put(variant, index, result)
                     progress.update()
+        splitter = next(iter(self.options.values())).settings.splitting
         for index, row in enumerate(self.rows):
             if self.folder.lacks(LEAD, index):
-                self.folder.put(LEAD, index, _lead(row, index, self.columns))
+                self.folder.put(LEAD, index, _lead(row, index, self.columns, splitter))
 
     def time(self, variants: Sequence[Variant], indices: Sequence[int]) -> dict[Variant, float]:
         """Seconds per article. A stored time counts only if it is of these rows, this hardware and these limits."""
@@ -83,10 +85,10 @@ class Writer:
         return time.perf_counter() - start
 
 
-def _lead(row: dict[str, Any] | Unreadable, index: int, columns: Columns) -> Summary:
+def _lead(row: dict[str, Any] | Unreadable, index: int, columns: Columns, splitter: Splitter) -> Summary:
     result = Summary(index, input_of(row), {"method": LEAD.method} | ({"columns": columns} if columns else {}))
     try:
-        result.id, document = id_of(row, index, columns), document_of(row, columns)
+        result.id, document = id_of(row, index, columns), document_of(row, columns, splitter=splitter)
     except FaithsumError as error:
         result.error = str(error)
     else:
