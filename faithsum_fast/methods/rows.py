@@ -1,26 +1,25 @@
 """Reads the document out of an input row, and turns a row's failure into its result."""
 
 import logging
+import os
 from collections.abc import Callable, Mapping
 from traceback import format_exception_only
 from typing import Any, NamedTuple
 
 from faithsum_fast.engine.requests import Recipe
 from faithsum_fast.errors import FaithsumError
+from faithsum_fast.formats.content import FileText, Location
+from faithsum_fast.formats.documents import read_path
+from faithsum_fast.formats.limits import MOST_CHARACTERS, OVER_THE_LIMIT
+from faithsum_fast.formats.objects import as_row
 from faithsum_fast.results.columns import Columns, could_be, field_of
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.sentences import SENTENCEX, Document, Splitter
-
-MOST_CHARACTERS = 10_000_000  # of a document; War and Peace has about 3.2 million
-OVER_THE_LIMIT = f"has over {MOST_CHARACTERS:,} characters, which is the limit: split it"
+from faithsum_fast.text.speakers import speakers_of
 
 Fill = Callable[[Document, Summary], Recipe[None]]  # fills in the result for a document
 
 _log = logging.getLogger("faithsum_fast")
-
-
-class FileText(str):
-    """A text file's content. Its white space is tidied for the model, so line endings and wrapping do not matter."""
 
 
 class Unreadable(NamedTuple):
@@ -31,7 +30,7 @@ class Unreadable(NamedTuple):
 
 
 def input_of(item: Any) -> dict[str, Any]:
-    return item.row if isinstance(item, Unreadable) else dict(item) if isinstance(item, Mapping) else {"document": item}
+    return item.row if isinstance(item, Unreadable) else as_row(item)
 
 
 def id_of(item: Any, default: Any, columns: Columns | None = None) -> Any:
@@ -46,12 +45,35 @@ def result_for(item: Any, default_id: Any, settings: dict[str, Any], fill: Fill)
     try:
         result.input = row = input_of(item)
         result.id = id_of(item, default_id, columns)
+        if not isinstance(item, Unreadable):
+            row |= _file_read(row, columns or {})
         document = document_of(item if isinstance(item, Unreadable) else row, columns, by_line, splitter)
         result.spans = [list(span) for span in document.spans]
+        result.locations = _locations(document)
+        result.warnings += document.text.warnings if isinstance(document.text, FileText) else ()
         yield from fill(document.tidied(by_line, splitter) if isinstance(document.text, FileText) else document, result)
     except Exception as error:
         return Summary(result.id, result.input, result.settings, error=error_text(error))
     return result
+
+
+def _file_read(row: Mapping[str, Any], columns: Columns) -> dict[str, FileText]:
+    """The file's text, if the row's document is a path."""
+    paths = {name: value for name, value in row.items() if isinstance(value, os.PathLike)}
+    path = field_of(row, "document", columns) if paths else None
+    return {name: read_path(value) for name, value in paths.items() if value is path}
+
+
+def _locations(document: Document) -> list[Location] | None:
+    """Where each sentence begins. None if that is known of none."""
+    text = document.text
+    in_file = text.location_at if isinstance(text, FileText) and any(text.locations) else None
+    if not any(speakers := speakers_of(text, document.spans)) and not in_file:
+        return None
+    return [
+        ({"speaker": name} if name else {}) | (in_file(start) if in_file else {})
+        for (start, _), name in zip(document.spans, speakers, strict=True)
+    ]
 
 
 def error_text(error: Exception) -> str:

@@ -5,11 +5,12 @@ Text is cut by its offsets here and escaped afterwards, so the browser, which co
 
 import html
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from faithsum_fast.results.claims import Claim, claims_of
 from faithsum_fast.results.copied import copied_phrases
+from faithsum_fast.results.locations import location_label
 from faithsum_fast.results.summary import Summary, source_of
 
 _UNSHOWABLE = re.compile("[\x00-\x08\x0e-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff]")
@@ -18,6 +19,7 @@ _LONGEST_PARAGRAPH = 5000  # characters; lighting a sentence makes the browser l
 _COPIED, _MISSING = '<u class="fs-copied">{}</u>', '<mark class="fs-missing">{}</mark>'
 
 Mark = tuple[Sequence[int], str]  # a range of a text, and the element that goes round it
+Linked = Mapping[int, str]  # each source sentence that is linked to, and the HTML of its number and location
 
 
 def article(result: Summary, name: str) -> str:
@@ -55,10 +57,11 @@ def _panes(result: Summary, claims: Sequence[Claim], name: str) -> str:
     summary, spans, keys = str(result), result.spans or [], result.key_sentences or []
     document = source_of(result)
     copied = [] if result.copy_gates is None else list(copied_phrases(summary, claims, document, spans))
-    items = [_claim(summary, claim, [(own, _COPIED) for own, _ in copied], name) for claim in claims]
+    cited = {*keys, *(index for claim in claims for index in claim.sources)}
+    linked = {index: _number(index, location_label(result, index)) for index in cited}
+    items = [_claim(summary, claim, [(own, _COPIED) for own, _ in copied], linked, name) for claim in claims]
     if keys:
-        items.append(f'<li class="fs-claim fs-keys" tabindex="0">{_links("Key sentences", keys, name)}</li>')
-    linked = {*keys, *(index for claim in claims for index in claim.sources)}
+        items.append(f'<li class="fs-claim fs-keys" tabindex="0">{_links("Key sentences", keys, linked, name)}</li>')
     source = _source(document, spans, linked, [(theirs, _COPIED) for _, theirs in copied], name)
     legend = f' <span class="fs-legend">{_COPIED.format("copied from the source")}</span>' * bool(copied)
     return (
@@ -69,7 +72,11 @@ def _panes(result: Summary, claims: Sequence[Claim], name: str) -> str:
     )
 
 
-def _claim(summary: str, claim: Claim, marks: Sequence[Mark], name: str) -> str:
+def _number(index: int, label: str) -> str:
+    return f'{index} <bdi class="fs-location">{_escaped(label)}</bdi>' if label else str(index)
+
+
+def _claim(summary: str, claim: Claim, marks: Sequence[Mark], linked: Linked, name: str) -> str:
     text = _marked(summary, claim.span, [*marks, *((span, _MISSING) for span in claim.missing)])
     kind = "unchecked" if claim.support is None else "unsupported" if claim.unsupported else "supported"
     tag = "strong" if claim.unsupported else "span"
@@ -78,16 +85,16 @@ def _claim(summary: str, claim: Claim, marks: Sequence[Mark], name: str) -> str:
         f'<li class="fs-claim{" fs-flagged" * claim.flagged}" tabindex="0"><p class="fs-text" dir="auto">{text}</p>'
         f'<p class="fs-facts"><{tag} class="fs-{kind}">{claim.verdict}</{tag}> '
         + f'<strong class="fs-lacks">not in the document: {missing}</strong> ' * bool(missing)
-        + f"{_links('sources' if claim.sources else 'no sources', claim.sources, name)}</p></li>"
+        + f"{_links('sources' if claim.sources else 'no sources', claim.sources, linked, name)}</p></li>"
     )
 
 
-def _links(label: str, sources: Sequence[int], name: str) -> str:
-    links = (f' <a class="fs-link" href="#{name}-{index}" data-to="{index}">{index}</a>' for index in sources)
+def _links(label: str, sources: Sequence[int], linked: Linked, name: str) -> str:
+    links = (f' <a class="fs-link" href="#{name}-{index}" data-to="{index}">{linked[index]}</a>' for index in sources)
     return f'<span class="fs-links">{label}{"".join(links)}</span>'
 
 
-def _source(document: str, spans: Sequence[Sequence[int]], linked: set[int], marks: Sequence[Mark], name: str) -> str:
+def _source(document: str, spans: Sequence[Sequence[int]], linked: Linked, marks: Sequence[Mark], name: str) -> str:
     """Only the sentences that are linked to get an element, which keeps a long document light."""
     parts, done, paragraph_start = [], 0, 0
     for index, (start, end) in enumerate(spans):
@@ -97,7 +104,7 @@ def _source(document: str, spans: Sequence[Sequence[int]], linked: set[int], mar
             paragraph_start = start
         text, done = _marked(document, (start, end), marks), end
         if index in linked:
-            number = f'<sup class="fs-number">{index}</sup>'
+            number = f'<sup class="fs-number">{linked[index]}</sup>'
             text = f'<span class="fs-sentence" id="{name}-{index}" data-index="{index}">{number}{text}</span>'
         parts.append(text)
     return f'<p dir="auto">{"".join(parts)}{_marked(document, (done, len(document)), marks)}</p>'

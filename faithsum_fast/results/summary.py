@@ -21,6 +21,7 @@ class Summary:
     finish_reason: str | None = None
     draft: str | None = None
     spans: list[list[int]] | None = field(default=None, repr=False)
+    locations: list[dict[str, Any]] | None = field(default=None, repr=False, kw_only=True)
     scores: list[float] | None = field(default=None, repr=False)
     key_sentences: list[int] | None = None
     copy_gates: list[float] | None = field(default=None, repr=False)

@@ -3,6 +3,7 @@
 import re
 
 from faithsum_fast.results.claims import claims_of
+from faithsum_fast.results.locations import location_label
 from faithsum_fast.results.summary import Summary
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -36,4 +37,5 @@ def printable(text: str) -> str:
 
 
 def _source(result: Summary, index: int) -> str:
-    return f"  [{index}] {' '.join(result.sentence(index).split())}"
+    label = location_label(result, index)
+    return "  " + " ".join(f"[{index}] {label and f'({label})'} {result.sentence(index)}".split())

@@ -136,3 +136,13 @@ def test_results_in_a_notebook_are_independent(page):
     page.set_content(result_of()._repr_html_() + result_of()._repr_html_())
     page.get_by_text("Nine ferries sank.").last.click()
     assert [each.locator("[data-rank]").count() for each in page.locator(".fs-result").all()] == [0, 2]
+
+
+def test_sources_show_their_locations(page, show):
+    result = result_of(locations=[{"page": 12}, {"time": 3725.5, "speaker": "<i>Chair"}, {}])
+    show(result)
+    assert texts(page, ".fs-link") == texts(page, ".fs-number") == ["0 p. 12", "1 1:02:05, <i>Chair", "2"]
+    assert as_text(result, with_heading=False).splitlines()[3:] == [
+        "  [1] (1:02:05, <i>Chair) Two ferries were cancelled.",
+        "  [2] It reopened on Sunday.",
+    ]

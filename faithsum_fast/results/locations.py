@@ -1,0 +1,14 @@
+"""Where a source sentence stands in its file, in words."""
+
+from faithsum_fast.results.summary import Summary
+
+
+def location_label(result: Summary, index: int) -> str:
+    """Such as "p. 3" or "1:02:05, Chair". Empty if nothing is known."""
+    location = result.locations[index] if result.locations else {}
+    parts = [f"p. {location['page']}"] if "page" in location else []
+    if "time" in location:
+        hours, seconds = divmod(int(location["time"]), 3600)
+        minutes, seconds = divmod(seconds, 60)
+        parts.append(f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}")
+    return ", ".join([*parts, location["speaker"]] if "speaker" in location else parts)
