@@ -39,11 +39,11 @@ _MAIN = "main, [role=main]"
 def read_html(stream: Stream, encoding: str) -> FileText:
     tree = HTMLTree.parse(_decoded(whole(stream, limits.MOST_MARKUP_BYTES), encoding))
     if tree.body is not None:
-        _remove(tree.body.query_selector_all(_HIDDEN))
+        _remove(_all(tree.body, _HIDDEN))
         # A wrapper of the whole page may carry such a name too.
-        _remove([node for node in tree.body.query_selector_all(_AROUND_THE_TEXT) if not _holds(node, f"h1, {_MAIN}")])
+        _remove([node for node in _all(tree.body, _AROUND_THE_TEXT) if not _holds(node, f"h1, {_MAIN}")])
         _remove_menus(tree.body)
-        if main := [node.html for node in tree.body.query_selector_all(_MAIN)[:1] if node.text.strip()]:
+        if main := [node.html for node in _all(tree.body, _MAIN)[:1] if node.text.strip()]:
             tree = HTMLTree.parse(main[0])
     if not (text := plain_text(tree)):
         raise FaithsumError("it is a web page with no text: if scripts fill it in, save it from a browser")
@@ -52,7 +52,7 @@ def read_html(stream: Stream, encoding: str) -> FileText:
 
 def plain_text(tree: Any) -> FileText:
     """With a blank line between paragraphs, a bullet or a number before a list's item, and a line for a table's row."""
-    for node in tree.document.query_selector_all("sup"):
+    for node in _all(tree.document, "sup"):
         if node.text.strip().isdecimal():
             node.text = node.text.translate(RAISED)
     text = extract_plain_text(tree, alt_texts=False, hidden_elements=True)
@@ -68,6 +68,11 @@ def _decoded(data: bytes, encoding: str) -> str:
     return text_of(data, declared or encoding)
 
 
+def _all(node: Any, selector: str) -> Any:
+    """As a tuple, since Resiliparse's own collection makes all of its items for each one that is asked for."""
+    return node.query_selector_all(selector)[:]
+
+
 def _holds(node: Any, selector: str) -> bool:
     return node.query_selector(selector) is not None
 
@@ -75,7 +80,7 @@ def _holds(node: Any, selector: str) -> bool:
 def _remove_menus(body: Any) -> None:
     """A menu is a list, a row or a block that has several links, and no word outside them."""
     links = defaultdict[Any, list[int]](list)
-    for link in body.query_selector_all("a[href]"):
+    for link in _all(body, "a[href]"):
         links[link.parent.parent if link.parent.tag in ("li", "td") else link.parent].append(_letters(link))
     for node, letters in reversed(links.items()):  # a menu's inner lists go first
         if len(letters) > 1 and node.tag in ("ul", "ol", "tr", "div", "p") and _letters(node) == sum(letters):
@@ -87,6 +92,6 @@ def _letters(node: Any) -> int:
 
 
 def _remove(nodes: Any) -> None:
-    for node in reversed(list(nodes)):
+    for node in reversed(nodes):
         if node.parent is not None:
             node.parent.remove_child(node)

@@ -62,6 +62,11 @@ def test_what_is_around_the_main_text_is_left_out(read, page):
     ]
 
 
+def test_a_page_with_many_links(read):
+    text = read("a.html", "<p>It <a href=a>fell</a>.<sup>1</sup><button>Share</button>" * 5000)
+    assert text.split("\n\n") == ["It fell.¹"] * 5000
+
+
 CAFE = "The café’s roof cost €5."
 FORMS = {
     "a.txt": f"{CAFE}\n",
