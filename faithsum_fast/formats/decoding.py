@@ -5,15 +5,16 @@ import io
 import re
 from typing import Any, TextIO
 
-from w3lib.encoding import read_bom
-
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.formats.streams import Stream
 
 
 def encoding_of(stream: Stream, given: str) -> str:
     """A byte-order mark names the encoding, whatever was given. UTF-32 has to be given: its mark begins as UTF-16's."""
-    return given if codecs.lookup(given).name.startswith("utf-32") else read_bom(stream.peek())[0] or given
+    from w3lib.encoding import read_bom
+
+    marked = None if codecs.lookup(given).name.startswith("utf-32") else read_bom(stream.peek())[0]
+    return marked.removesuffix("-le").removesuffix("-be") if marked else given  # the codec that skips the mark
 
 
 def decoded(stream: Any, encoding: str, newline: str | None = None) -> TextIO:

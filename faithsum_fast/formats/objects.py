@@ -28,7 +28,7 @@ def as_row(item: Any) -> dict[str, Any]:
     return dict(item) if isinstance(item, Mapping) else {"document": item}
 
 
-def rows_in(items: Iterable[Any] | Any) -> Iterable[Any]:
+def rows_in(items: Any) -> Iterable[Any]:
     """Iterating over a table gives its columns, or their names, and a formatted data set gives arrays or tables."""
     if _is(items, "pandas", "DataFrame"):
         if not items.columns.is_unique:

@@ -49,7 +49,8 @@ ARTICLE = """<h1>Pool shuts</h1><p>It closed on <time>Monday</time>, <b>un</b>ex
         "<header>The Daily</header><nav><a href=a>Home</a></nav>{}<aside>Read more.</aside><footer>© Us.</footer>",
         "<div>We use cookies.</div><main>{}<div id=comments>Well said.</div></main><div>Write to us.</div>",
         "<div><a href=a>Home</a> | <a href=b>Sport</a></div><div class='page sidebar'>{}</div><p class=footer>Us.",
-        "<form><ul><li><a href=a>Home</a><li><a href=b>Sport</a><ul><li><a href=c>Golf</a><li><a href=d>Judo</a></ul></ul>{}<script>a = '<p>No.'</script></form>",
+        "<form><ul><li><a href=a>Home</a><li><a href=b>Sport</a><ul><li><a href=c>Golf</a><li><a href=d>Judo</a>"
+        "</ul></ul>{}<script>a = '<p>No.'</script></form>",
     ],
 )
 def test_what_is_around_the_main_text_is_left_out(read, page):
