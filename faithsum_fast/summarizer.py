@@ -16,6 +16,7 @@ from faithsum_fast.calls.shared import engine_for, release
 from faithsum_fast.engine.config import Quota
 from faithsum_fast.engine.engine import Engine
 from faithsum_fast.errors import FaithsumError
+from faithsum_fast.formats.objects import as_row, is_one, rows_in
 from faithsum_fast.kvcache.budget import Budget
 from faithsum_fast.methods.preparing import PreparedMethod, Preparer
 from faithsum_fast.methods.settings import DEFAULT_MODEL
@@ -27,7 +28,7 @@ from faithsum_fast.options import Options
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.sentences import Document
 
-Row = str | Mapping[str, Any]
+Row = str | Mapping[str, Any] | os.PathLike[str]
 
 
 class Summarizer:
@@ -143,15 +144,14 @@ class Summarizer:
         return engine_for(source, self._quantize, self._draft_model, tokenizer), ModelInfo.of(source, tokenizer)
 
     def _run(self, items: Any, options: Options) -> Summary | Iterator[Summary]:
-        if isinstance(items, str | Mapping):
+        if is_one(items):
             method = prepare_method(self, options)
             return _raising(method.engine.run(method.recipe(items, 0), method.quota))
-        if isinstance(items, bytes) or not isinstance(items, Iterable):
-            raise FaithsumError(f"expected a text, a row or an iterable of them, not {type(items).__name__}")
-        return prepare_method(self, options).results(items)
+        rows = rows_in(items)
+        return prepare_method(self, options).results(rows)
 
     async def _run_async(self, item: Any, options: Options) -> Summary:
-        if not isinstance(item, str | Mapping):
+        if not is_one(item):
             raise FaithsumError(f"expected a text or a row, not {type(item).__name__}: for several, use asyncio.gather")
         method = await asyncio.to_thread(prepare_method, self, options)  # it may load a checker or calibrate
         return _raising(await method.engine.run_async(method.recipe(item, 0), method.quota))
@@ -166,9 +166,9 @@ def _raising(result: Summary) -> Summary:
 def _with_summary(document: Any, summary: str | None) -> Any:
     if summary is None:
         return document
-    if not isinstance(document, str | Mapping):
+    if not is_one(document):
         raise FaithsumError("`summary` goes with one document; for several, give each row its own `summary`")
-    return {**({"document": document} if isinstance(document, str) else document), "summary": summary}
+    return as_row(document) | {"summary": summary}
 
 
 def owning(
