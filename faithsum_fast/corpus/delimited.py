@@ -8,9 +8,10 @@ from contextlib import suppress
 from itertools import islice
 from typing import TextIO
 
-from faithsum_fast.corpus.checks import Item, Warn, check_decoded
+from faithsum_fast.corpus.checks import Item, Warn
 from faithsum_fast.corpus.headers import HEADER_WITHIN, Line, NoHeader, find_header, lines_above, named, repeats
 from faithsum_fast.errors import FaithsumError
+from faithsum_fast.formats.decoding import check_decoded
 from faithsum_fast.methods.rows import MOST_CHARACTERS, OVER_THE_LIMIT, Unreadable
 from faithsum_fast.results.columns import Columns, could_be
 

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, TextIO
 
-from faithsum_fast.corpus.checks import Item, check_decoded
+from faithsum_fast.corpus.checks import Item
 from faithsum_fast.errors import FaithsumError
+from faithsum_fast.formats.decoding import check_decoded
 from faithsum_fast.methods.rows import MOST_CHARACTERS, OVER_THE_LIMIT, Unreadable
 
 LONGEST_ROW = 8 * MOST_CHARACTERS  # JSON may spend six characters on one

@@ -11,16 +11,22 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Lock
-from typing import Any, BinaryIO, TextIO
+from typing import Any, TextIO
 
 from faithsum_fast.corpus import tables
-from faithsum_fast.corpus.checks import Item, check_decoded, undecodable
+from faithsum_fast.corpus.checks import Item
 from faithsum_fast.corpus.delimited import begins_like_a_table, delimited_rows
-from faithsum_fast.corpus.formats import ENDINGS, STANDARD_INPUT
+from faithsum_fast.corpus.formats import STANDARD_INPUT
 from faithsum_fast.corpus.json_rows import json_items, json_lines
 from faithsum_fast.errors import FaithsumError
-from faithsum_fast.methods.rows import MOST_CHARACTERS, OVER_THE_LIMIT, FileText, Unreadable
+from faithsum_fast.formats.decoding import decoded, encoding_of
+from faithsum_fast.formats.documents import cannot_read, read_document
+from faithsum_fast.formats.endings import format_by_ending, is_document
+from faithsum_fast.formats.recognising import recognise
+from faithsum_fast.formats.streams import Stream, unpacked
+from faithsum_fast.methods.rows import Unreadable
 from faithsum_fast.results.columns import Columns
+from faithsum_fast.results.page import is_page
 from faithsum_fast.results.terminal import printable
 
 MOST_WARNINGS = 20
@@ -72,46 +78,46 @@ class Input:
             return None if self.files else self.dataset.count()
         if self.piped:
             return None
-        return sum(1 if self.format_of(path) == "text" else sum(1 for _ in self.rows_of(path)) for path in self.files)
+        return sum(
+            1 if is_document(self.format_of(each)) else sum(1 for _ in self.rows_of(each)) for each in self.files
+        )
 
     def format_of(self, path: str) -> str:
         if os.path.isdir(path):
             return "saved data set"
-        named = self.input_format or ENDINGS.get(Path(path).suffix.lower())
+        named = self.input_format or format_by_ending(path)
         return named or self._format_by_opening(path) or self.usual_format
 
     def rows_of(self, path: str) -> Iterator[Item]:
-        """A text file is one row, with its path as `id`. An error that ends a file becomes its last row."""
+        """A document is one row, with its path as `id`. An error that ends a file becomes its last row."""
         name, kind = "standard input" if path == STANDARD_INPUT else path, self.format_of(path)
         try:
             if kind == "saved data set":
                 yield from tables.DataSet(path).rows()
                 return
             with self._binary(path) as stream:
-                yield from self._text_row(stream, name) if kind == "text" else self._table_rows(stream, kind, name)
-        except UnicodeError:
-            yield Unreadable({"id": name}, f"{name} is {undecodable(self.encoding)}")
-        except (OSError, FaithsumError) as error:
-            yield Unreadable({"id": name}, f"cannot read {name}: {getattr(error, 'strerror', None) or error}")
+                kind = recognise(stream, kind, self.encoding, chosen=self.input_format is not None)
+                if is_document(kind):
+                    yield self._document_row(stream, kind, name)
+                else:
+                    yield from self._table_rows(stream, kind, name)
+        except (OSError, FaithsumError, UnicodeError) as error:
+            yield Unreadable({"id": name}, cannot_read(name, error, self.encoding))
 
     @contextmanager
     def opened(self, path: str) -> Iterator[TextIO]:
         with self._binary(path) as stream, self._decoded(stream) as file:
             yield file
 
-    def _text_row(self, stream: BinaryIO, name: str) -> Iterator[Item]:
-        with self._decoded(stream, newline="") as file:
-            text = file.read(MOST_CHARACTERS + 1)
-        check_decoded(text, self.encoding)
-        if len(text) > MOST_CHARACTERS:
-            raise FaithsumError(f"it {OVER_THE_LIMIT}")
-        if self.input_format is None and begins_like_a_table(text, self.columns):
+    def _document_row(self, stream: Stream, kind: str, name: str) -> Item:
+        text = read_document(stream, kind, self.encoding)
+        if kind == "text" and self.input_format is None and begins_like_a_table(text, self.columns):
             self._warn(
                 f"{name} begins like a table, and is read as one document: for its rows, add --input-format csv."
             )
-        yield {"id": name, "document": FileText(text.removeprefix("\ufeff"))}
+        return {"id": name, "document": text}
 
-    def _table_rows(self, stream: BinaryIO, kind: str, name: str) -> Iterator[Item]:
+    def _table_rows(self, stream: Stream, kind: str, name: str) -> Iterator[Item]:
         """The stream need not be a file, or able to seek."""
         if kind == "parquet":
             yield from tables.parquet_rows(stream)
@@ -138,8 +144,8 @@ class Input:
         """Finds JSON in a pipe, or in a file whose ending says nothing."""
         if path not in self._found:
             opening = ""
-            with suppress(OSError, UnicodeError), self._binary(path, keep=True) as stream:  # reading reports these
-                opening = stream.peek().decode(self.encoding, "replace").lstrip("\ufeff \t\r\n")
+            with suppress(OSError, ValueError), self._binary(path, keep=True) as stream:  # reading reports these
+                opening = stream.peek().decode(encoding_of(stream, self.encoding), "replace").lstrip("\ufeff \t\r\n")
             self._found[path] = next((kind for kind, begins in _OPENINGS.items() if re.match(begins, opening)), None)
         return self._found[path]
 
@@ -149,8 +155,8 @@ class Input:
         if (stream := self._pipes.pop(path, None)) is None and path == STANDARD_INPUT:
             # Python aborts at exit if a thread is still waiting inside standard input's own buffer.
             given: Any = sys.stdin.buffer
-            stream = _Borrowed(getattr(given, "raw", given))
-        stream = stream or open(path, "rb")  # noqa: SIM115
+            stream = unpacked(_Borrowed(getattr(given, "raw", given)))
+        stream = stream or unpacked(open(path, "rb"))  # noqa: SIM115
         if keep and (path == STANDARD_INPUT or not os.path.isfile(path)):
             self._pipes[path] = stream
             yield stream
@@ -158,12 +164,8 @@ class Input:
             with stream:
                 yield stream
 
-    @contextmanager
-    def _decoded(self, stream: BinaryIO, newline: str | None = None) -> Iterator[TextIO]:
-        """A byte that does not decode becomes a lone surrogate, so that it costs only its own row."""
-        encoding = "utf-8-sig" if codecs.lookup(self.encoding).name == "utf-8" else self.encoding
-        with io.TextIOWrapper(stream, encoding, "surrogateescape", newline) as file:
-            yield file
+    def _decoded(self, stream: Stream) -> TextIO:
+        return decoded(stream, encoding_of(stream, self.encoding))
 
 
 class _Borrowed(io.BufferedReader):
@@ -179,6 +181,7 @@ def _files_in(folder: str) -> list[str]:
     """The files of known formats at any depth, sorted by path. Hidden files and Office's locks are skipped."""
     found = sorted(path for path in Path(folder).rglob("*") if path.is_file())
     shown = [path for path in found if not any(part.startswith((".", "~$")) for part in path.relative_to(folder).parts)]
-    if others := [path for path in shown if path.suffix.lower() not in ENDINGS]:
+    shown = [path for path in shown if not (format_by_ending(path) == "html" and is_page(path))]  # our own output
+    if others := [path for path in shown if not format_by_ending(path)]:
         _log.warning("Files of other kinds in %r are left out: %d, such as %r.", folder, len(others), others[0].name)
-    return [str(path) for path in shown if path.suffix.lower() in ENDINGS]
+    return [str(path) for path in shown if format_by_ending(path)]

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from faithsum_fast.corpus.checks import json_safe
-from faithsum_fast.corpus.formats import ENDINGS, STANDARD_INPUT
+from faithsum_fast.corpus.formats import STANDARD_INPUT
 from faithsum_fast.errors import FaithsumError
+from faithsum_fast.formats.endings import format_by_ending
 
 
 def check_output(
@@ -21,7 +22,7 @@ def check_output(
     """Refuses an output path that would destroy a file or be read back as input. It changes nothing."""
     if path.is_file() and any(_is_same(path, name) for name in inputs):
         raise FaithsumError(f"{path} is also an input: name another output file")
-    if path.suffix.lower() in ENDINGS and any(Path(name).resolve() in path.resolve().parents for name in folders):
+    if format_by_ending(path) and any(Path(name).resolve() in path.resolve().parents for name in folders):
         raise FaithsumError(f"{path} is in an input folder, so the next run would read it: name a file elsewhere")
     if path.is_file() and path.stat().st_size and not overwrite:
         raise FaithsumError(f"{path} exists: name another output file, or add {flags}")

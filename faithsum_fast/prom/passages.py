@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from faithsum_fast.corpus.checks import Item, check_decoded, undecodable
+from faithsum_fast.corpus.checks import Item
 from faithsum_fast.corpus.reading import Input
 from faithsum_fast.errors import FaithsumError
+from faithsum_fast.formats.decoding import check_decoded, undecodable
 from faithsum_fast.methods.rows import document_of
 from faithsum_fast.results.columns import Columns
 from faithsum_fast.text.sentences import PUNKT, Document

@@ -97,7 +97,7 @@ def test_a_file_saved_on_windows_gives_the_clean_files_result(faithsum, tmp_path
     [
         ([], "", "the document is empty"),
         (["--input-format", "jsonl"], "\n", "no rows"),
-        ([], "café".encode("utf-16"), "not UTF-8"),
+        ([], "café".encode("cp1252"), "not UTF-8"),
         (["missing.txt"], "", "does not exist"),
         (["--alpah", "1"], "Text.", "No such option"),
         (["--method", "best"], "Text.", "'best' is not one of"),

@@ -10,9 +10,10 @@ from click.testing import CliRunner
 
 from faithsum_fast import FaithsumError, Summarizer
 from faithsum_fast.cli import main
-from faithsum_fast.corpus import json_rows, reading
+from faithsum_fast.corpus import json_rows
 from faithsum_fast.corpus.reading import Input
 from faithsum_fast.corpus.tables import DataSet
+from faithsum_fast.formats import limits
 from faithsum_fast.methods.rows import Unreadable
 
 ROWS = [
@@ -94,7 +95,7 @@ def test_one_column_and_cells_of_megabytes(read):
         ("a.jsonl", json.dumps(ROWS, indent=1), ["add --input-format json"]),
         ("a.csv", "text\nA.\0\nB.\n", ["line 2: it holds a zero byte", None]),
         ("a.parquet", "PAR1", ["cannot read"]),
-        ("a.docx", b"PK\x03\x04\x00\x00", ["not UTF-8 text"]),
+        ("a.docx", b"PK\x03\x04\x00\x00", ["not the word file"]),
     ],
 )
 def test_what_is_ambiguous_or_broken_is_named(read, name, content, expected):
@@ -103,7 +104,7 @@ def test_what_is_ambiguous_or_broken_is_named(read, name, content, expected):
 
 
 def test_what_is_past_the_limit_is_not_read(read, monkeypatch):
-    monkeypatch.setattr(reading, "MOST_CHARACTERS", 30)
+    monkeypatch.setattr(limits, "MOST_CHARACTERS", 30)
     monkeypatch.setattr(json_rows, "LONGEST_ROW", 30)
     assert "which is the limit" in read("a.txt", "a" * 31)[0]
     first, second = read("a.jsonl", json.dumps({"text": "a" * 99}) + '\n{"text": "b"}')
@@ -111,13 +112,13 @@ def test_what_is_past_the_limit_is_not_read(read, monkeypatch):
 
 
 def test_a_folder(tmp_path, caplog):
-    for name in ("b.md", "a/z.txt", "a/.hidden.txt", "c.pdf"):
+    for name in ("b.md", "a/z.txt", "a/.hidden.txt", "c.png"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(name)
     (tmp_path / "d.csv").write_text(table(), "utf-8")
     source = Input([str(tmp_path)])
     assert [row["document"] for row in source] == ["a/z.txt", "b.md", *(row["document"] for row in ROWS)]
-    assert source.count() == 4 and "c.pdf" in caplog.text
+    assert source.count() == 4 and "c.png" in caplog.text
 
 
 def test_parquet_and_data_sets(tmp_path, monkeypatch):
