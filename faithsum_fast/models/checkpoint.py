@@ -2,8 +2,10 @@
 
 import json
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from pickle import UnpicklingError
+from typing import Protocol
 
 import torch
 from safetensors import safe_open
@@ -40,6 +42,16 @@ def fetch_weights(snapshot: Snapshot, named: str | None = None) -> list[Path]:
     return paths
 
 
+class TensorFile(Protocol):
+    shapes: dict[str, tuple[int, ...]]
+
+    def read(self, name: str) -> Tensor: ...
+
+
+def open_file(path: Path) -> TensorFile:
+    return _Safetensors(path) if path.suffix == ".safetensors" else _Pickled(path)
+
+
 class _Safetensors:
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -72,14 +84,14 @@ class _Pickled:
 class CheckpointWeights(WeightSource):
     """Owns the open files, and the tensors that the model keeps unpacked. It checks every name and shape up front."""
 
-    def __init__(self, name: str, paths: list[Path], layout: Layout, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, name: str, files: Sequence[TensorFile], layout: Layout, dtype: torch.dtype, device: torch.device
+    ) -> None:
         self._name, self._layout, self._dtype, self._device = name, layout, dtype, device
         self._kept: dict[str, Tensor] = {}
         self._signs: set[bytes] = set()
-        with loading(name):
-            files = [_Safetensors(path) if path.suffix == ".safetensors" else _Pickled(path) for path in paths]
         stored = {key: file for file in files for key in file.shapes}
-        self._places: dict[str, tuple[_Safetensors | _Pickled, str]] = {}
+        self._places: dict[str, tuple[TensorFile, str]] = {}
         for wanted, shape in layout.shapes.items():
             for key in (wanted, wanted.removeprefix(BODY), BODY + wanted):
                 if key in stored:

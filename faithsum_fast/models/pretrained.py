@@ -1,4 +1,4 @@
-"""From a hub name or a folder to a model that the engine can run.
+"""From a hub name, a folder or a GGUF file to a model that the engine can run.
 
 transformers takes seconds to import. It resolves a model's config and builds its tokenizer once, the result is kept
 in the disk cache, and later runs do not import it.
@@ -18,8 +18,10 @@ import torch
 
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.models.base import Model
-from faithsum_fast.models.checkpoint import CheckpointWeights, fetch_weights
+from faithsum_fast.models.checkpoint import CheckpointWeights, fetch_weights, open_file
 from faithsum_fast.models.disk_cache import DiskCache
+from faithsum_fast.models.gguf_file import GgufTensors
+from faithsum_fast.models.gguf_model import describe_gguf
 from faithsum_fast.models.info import ModelInfo
 from faithsum_fast.models.layout import Layout
 from faithsum_fast.models.loading import (
@@ -77,7 +79,10 @@ def load_model(
     dtype, snapshot = choose_dtype(dtype, device), Snapshot(name, revision)
     cache, key = DiskCache(snapshot), _description_key(snapshot)
     description = cached = cache.read_description(key)
-    if description is None:
+    if description is None and snapshot.is_gguf:
+        with loading(name):
+            description = _as_json(describe_gguf(snapshot.folder))
+    elif description is None:
         _refuse_lora(snapshot)
         resolved = load_config(name, snapshot.commit)
         if architecture_of(resolved) is None:
@@ -110,10 +115,16 @@ def checkpoint_weights(
     quantize: str | None,
 ) -> tuple[Weights, str]:
     """The prepared weights and their fingerprint, by way of the disk cache where our kernels pack them."""
-    paths = fetch_weights(snapshot, getattr(config, "transformers_weights", None))
+    named = getattr(config, "transformers_weights", None)
+    paths = [snapshot.folder] if snapshot.is_gguf else fetch_weights(snapshot, named)
+
+    def opened() -> CheckpointWeights:
+        with loading(snapshot.name):
+            files = [GgufTensors(path, config.gguf_tensors) if snapshot.is_gguf else open_file(path) for path in paths]
+        return CheckpointWeights(snapshot.name, files, layout, dtype, device)
 
     def write(file: PackedWriter) -> None:
-        source = CheckpointWeights(snapshot.name, paths, layout, dtype, device)
+        source = opened()
         file.add(prepared_parts(layout, source, quantize, BufferPool()))
         file.finish(source.fingerprint)
 
@@ -124,7 +135,7 @@ def checkpoint_weights(
         size = layout.nbytes(dtype.itemsize, True, quantize)
         if found := cache.weights(kind, packing_sample(dtype, quantize), key, size, write):
             return found
-    source = CheckpointWeights(snapshot.name, paths, layout, dtype, device)
+    source = opened()
     return Weights(prepared_parts(layout, source, quantize)), source.fingerprint
 
 
@@ -136,12 +147,17 @@ def _description_key(snapshot: Snapshot) -> list[object]:
 
 
 def _describe(snapshot: Snapshot, config: Any) -> dict[str, Any]:
-    """All that a run needs from transformers, as JSON holds it, so that the first run is like every later one."""
+    """All that a run needs from transformers."""
     with loading(snapshot.name):
         plain = ARCHITECTURES[config.model_type].plain_config(config)
     generation = vars(load_generation_config(snapshot.name, snapshot.commit))
     tokenizer = StoredTokenizer.fields_of(load_tokenizer(snapshot.name, snapshot.commit))
-    return json.loads(json.dumps({"config": plain, "generation": generation, "tokenizer": tokenizer}, default=repr))
+    return _as_json({"config": plain, "generation": generation, "tokenizer": tokenizer})
+
+
+def _as_json(description: dict[str, Any]) -> dict[str, Any]:
+    """As the disk cache gives it back, so that the first run is like every later one."""
+    return json.loads(json.dumps(description, default=repr))
 
 
 def _refuse_lora(snapshot: Snapshot) -> None:

@@ -1,4 +1,4 @@
-"""The files of a model at one revision, in a folder or on the hub."""
+"""The files of a model at one revision, in a folder, in one GGUF file or on the hub."""
 
 import os
 from collections.abc import Iterable
@@ -18,11 +18,15 @@ class Snapshot:
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self.revision = name, revision
-        self.commit: str | None = None  # a folder has none
-        if os.path.isdir(name):
+        self.commit: str | None = None  # only a hub model has one
+        self.is_gguf = os.path.isfile(name)  # such a file stands for the whole folder
+        if self.is_gguf or os.path.isdir(name):
             if revision is not None:
-                raise FaithsumError(f"a revision goes with a hub model, and {name} is a folder")
+                kind = "file" if self.is_gguf else "folder"
+                raise FaithsumError(f"a revision goes with a hub model, and {name} is a {kind}")
             self.folder = Path(name).resolve()
+        elif name.lower().endswith(".gguf"):
+            raise FaithsumError(f"cannot load the model {name}: there is no such file. Download a GGUF file first")
         else:
             with loading(name):  # with no network, this finds the commit that was downloaded last
                 self.folder = Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision)).parent
@@ -44,6 +48,8 @@ class Snapshot:
 
     def small_files(self) -> list[Path]:
         """Those of the config and the tokenizer that are here."""
+        if self.is_gguf:
+            return [self.folder]
         paths = [*self.folder.iterdir(), *self.folder.glob("additional_chat_templates/*")]
         return sorted(path for path in paths if path.suffix in SMALL_FILES and path.is_file())
 
