@@ -7,7 +7,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarks.harness.ratios import RATIOS, measured_ratios
+from benchmarks.harness.ratios import headlines
 from benchmarks.harness.results import Results
 from benchmarks.harness.table import number
 
@@ -15,18 +15,16 @@ INK, BAR, SLOWER_BAR = "#757e89", "#2f81f7", "#d9822b"
 
 
 def draw(runs: Sequence[Results], path: Path) -> bool:
-    """False if the runs hold no ratio to draw. Of two runs with the same ratio, the later one is drawn."""
-    found = {ratio: (values, run) for run in runs for ratio, values, _ in measured_ratios(run) if values}
-    bars = {ratio.label: found[ratio] for ratio in RATIOS if ratio.label and ratio in found}
-    if bars:
-        caption = dict.fromkeys(line for _, run in bars.values() for line in _setting(run).splitlines())
-        draw_bars({label: values for label, (values, _) in bars.items()}, "\n".join(caption), path)
-    return bool(bars)
+    """False if the runs hold no ratio to draw."""
+    if found := headlines(runs):
+        caption = dict.fromkeys(line for each in found for line in _setting(each.run).splitlines())
+        draw_bars({f"{each.work}\nagainst {each.against}": each.values for each in found}, "\n".join(caption), path)
+    return bool(found)
 
 
 def draw_bars(bars: Mapping[str, Sequence[float]], caption: str, path: Path) -> None:
     """Each bar is a label, and its ratio in every round."""
-    figure = Figure(figsize=(8.6, 1.2 + 0.42 * len(bars)), layout="constrained")
+    figure = Figure(figsize=(8.6, 1.2 + 0.5 * len(bars)), layout="constrained")
     axes = figure.subplots()
     every = [1.0, *(value for values in bars.values() for value in values)]
     left, right = min(every), max(2, *every)
@@ -43,7 +41,7 @@ def draw_bars(bars: Mapping[str, Sequence[float]], caption: str, path: Path) -> 
     axes.minorticks_off()
     axes.set(xlim=(0.97 * left, right * (right / left) ** 0.17), ylim=(len(bars) - 0.5, -0.5))
     axes.set_yticks(range(len(bars)), list(bars))
-    axes.tick_params(colors=INK, length=0, labelsize=11, pad=6)
+    axes.tick_params(colors=INK, length=0, labelsize=10, pad=6)
     axes.spines[:].set_visible(False)
     figure.suptitle("Times as fast as the peer: median and range, on a log scale", color=INK, fontweight="bold")
     figure.supxlabel(caption, color=INK, fontsize=9)
@@ -55,4 +53,4 @@ def _setting(run: Results) -> str:
     machine = run.hardware["gpu"] or f"{run.hardware['processor']}, {run.hardware['threads']} threads"
     peers = {"reference_dtype": "transformers", "tuned_dtype": "batched transformers"}
     others = ", ".join(f"{peer} in {run.options[option]}" for option, peer in peers.items() if run.options.get(option))
-    return f"{run.options['model']} in {run.options['dtype']}; {machine}\n{others}".strip()
+    return f"{machine}; ours in {run.options['dtype']} unless a mode is named\n{others}".strip()

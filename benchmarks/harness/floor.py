@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from faithsum_fast.calls.shared import engine_for
+from faithsum_fast.models.sizes import model_config_of
 
 Prompt = Sequence[int]
 Pass = Sequence[Prompt]  # the streams that decode together: one, or a contrasted pair
@@ -36,7 +36,7 @@ class Sizes(NamedTuple):
     @classmethod
     def of(cls, model: Any) -> "Sizes":
         """From a transformers model. Its matrices are counted, since not every family has a gated MLP."""
-        shape, head = engine_for(model).model.config, model.get_output_embeddings()
+        shape, head = model_config_of(model.config), model.get_output_embeddings()
         parts = [part for part in model.modules() if part is not head and not isinstance(part, torch.nn.Embedding)]
         weights = sum(p.numel() for part in parts for p in part.parameters(recurse=False) if p.ndim > 1)
         widths = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness.articles import SAMPLES
+from benchmarks.peers.catalogue import Candidate
 
 
 def count(text: str) -> int:
@@ -36,6 +37,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "reference_articles": {"type": count, "help": "how many of the articles the reference takes, in all"},
     "tuned_articles": {"type": count, "help": "the same for the tuned reference"},
     "check_articles": {"type": count, "default": 2, "help": "for the check in float32"},
+    "positions": {"type": count, "default": 500, "help": "summary tokens over which a divergence is taken, at least"},
     "ablation_articles": {"type": count, "default": 4},
     "scale_articles": {"type": count, "default": 8, "help": "the base, which is compared with ten times as many"},
     "scale_batch_size": {"type": count, "default": 4, "help": "at most --scale-articles, so that both fill it"},
@@ -43,14 +45,17 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "kernel_keys": {"type": count, "default": 900, "help": "cached tokens a document, at least 64"},
     "kernel_seconds": {"type": float, "default": 0.2, "help": "about how long each kernel is repeated"},
     "rate_size": {"type": count, "help": "the side of the matrix that measures the machine: 2048, or 8192 on a GPU"},
+    "peer": {"type": Candidate.parse, "action": "append", "default": [], "help": "BITS:ENGINE:PATH[:SETTING=VALUE...]"},
+    "probe": {"type": Path, "help": "a file that keeps the probe's trials, so that a later run need not repeat them"},
+    "probe_articles": {"type": count, "default": 8, "help": "in a trial of a batch"},
     "llama_cpp": {"type": existing, "help": "the folder of llama.cpp's programs, or one of them"},
-    "gguf": {"type": existing, "help": "the same model in the same dtype, converted for llama.cpp"},
-    "llama_batch_sizes": {"type": counts, "default": [1, 8, 16, 32], "help": "those to try, such as 8,16"},
-    "llama_flash": {"choices": ("on", "off"), "help": "llama.cpp's flash attention; by default both are tried"},
-    "llama_drafts": {"type": counts, "default": [3, 8], "help": "the longest guesses to try in look-up decoding"},
     "llama_arguments": {"default": "", "help": "more for llama.cpp, such as --llama-arguments='-ub 1024'"},
-    "bart": {"default": "facebook/bart-large-cnn"},
-    "ctranslate2_batch_size": {"type": count, "default": 2},
-    "ctranslate2_workers": {"type": count, "default": 2, "help": "batches at once; they share the threads"},
+    "bart": {"default": "facebook/bart-large-cnn", "help": "the encoder-decoder model for beam search"},
+    "ctranslate2_model": {
+        "type": existing,
+        "help": "that model, converted for CTranslate2; by default the run does it",
+    },
+    "ctranslate2_batch_size": {"type": counts, "default": [2, 8], "help": "those to try"},
+    "ctranslate2_workers": {"type": counts, "default": [1, 2], "help": "batches at once; they share the threads"},
     "library_batch_size": {"type": count, "default": 1, "help": "for context-cite; raise it on a GPU"},
 }

@@ -15,20 +15,33 @@ from benchmarks.harness.machine import hardware
 from benchmarks.harness.options import OPTIONS
 from benchmarks.harness.report import write_report
 from benchmarks.harness.results import Results
+from benchmarks.peers.llama_cpp import LlamaCpp, version_in
 from benchmarks.peers.missing import missing_peers
 from faithsum_fast.models.loading import choose_device
 
-PACKAGES = ("faithsum-fast", "torch", "transformers", "context-cite", "ctranslate2", "vllm", "flash-attn")
+PACKAGES = (
+    "faithsum-fast",
+    "torch",
+    "transformers",
+    "context-cite",
+    "ctranslate2",
+    "openvino-genai",
+    "vllm",
+    "flash-attn",
+)
 FIGURES = pytest.StashKey[dict[str, Any]]()
 
 
 class Recorder:
     def __init__(self, config: pytest.Config) -> None:
         now, options = datetime.now(UTC), {name: config.getoption(name) for name in (*OPTIONS, "keyword")}
-        missing = missing_peers(options["llama_cpp"], options["gguf"])
+        missing = missing_peers(options["peer"], options["llama_cpp"])
         self._path = options["output"] / f"run-{now:%Y%m%d-%H%M%S}.json"
         shown = {name: _without_folders(value) for name, value in options.items()}
+        shown["peer"] = list(map(str, options["peer"]))
         self.results = Results(f"{now:%Y-%m-%d %H:%M} UTC", hardware(choose_device(None)), _versions(), shown, missing)
+        if LlamaCpp.NAME not in missing:
+            self.results.versions[LlamaCpp.NAME] = version_in(options["llama_cpp"])
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:

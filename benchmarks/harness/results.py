@@ -7,7 +7,14 @@ from typing import Any
 
 from benchmarks.harness.floor import Work
 
-FORMAT = 1
+FORMAT = 2  # format 1 has no `probe`, and names llama.cpp as a side of its own
+
+
+def save_json(path: Path, value: Any) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_suffix(".part")  # an interruption must not cut the last good file
+    unfinished.write_text(json.dumps(value, indent=1) + "\n", "utf-8")
+    unfinished.replace(path)
 
 
 @dataclass
@@ -18,22 +25,20 @@ class Results:
     options: dict[str, Any]
     missing_peers: dict[str, str]
     rates: list[dict[str, dict[str, float]]] = field(default_factory=list)
-    llama_cpp_probe: list[dict[str, Any]] = field(default_factory=list)
+    probe: list[dict[str, Any]] = field(default_factory=list)  # the trials that chose the peers and their settings
+    llama_cpp_probe: list[dict[str, Any]] = field(default_factory=list)  # only format 1 fills it
     measurements: list[dict[str, Any]] = field(default_factory=list)  # one for each test, side and round
     notes: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
     def save(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = path.with_suffix(".part")  # an interruption must not cut the last good file
-        unfinished.write_text(json.dumps({"format": FORMAT} | asdict(self), indent=1) + "\n", "utf-8")
-        unfinished.replace(path)
+        save_json(path, {"format": FORMAT} | asdict(self))
 
     @classmethod
     def read(cls, path: Path) -> "Results":
         saved = json.loads(path.read_text("utf-8"))
-        if not isinstance(saved, dict) or saved.pop("format", None) != FORMAT:
-            raise ValueError(f"{path} is not a benchmark file of format {FORMAT}")
+        if not isinstance(saved, dict) or saved.pop("format", None) not in range(1, FORMAT + 1):
+            raise ValueError(f"{path} is not a benchmark file of format 1 to {FORMAT}")
         return cls(**saved)
 
     def best_rate(self, kind: str) -> float:

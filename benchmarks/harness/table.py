@@ -4,10 +4,17 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from benchmarks.harness.ratios import measured_ratios
+from benchmarks.harness.ratios import headlines, measured_ratios
 from benchmarks.harness.results import Results
 
-FIGURES = {"seconds": "", "first_token_seconds": ", first token", "peak_bytes": ", peak", "added_bytes": ", added"}
+FIGURES = {
+    "seconds": "",
+    "article_seconds": ", whole article",
+    "first_token_seconds": ", first token",
+    "peak_bytes": ", peak",
+    "added_bytes": ", added",
+    "weight_bytes": ", weights",
+}
 TIME_UNITS = (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6))
 Rows = Sequence[dict[str, Any]]
 
@@ -18,6 +25,10 @@ def number(value: float) -> str:
 
 def markdown(runs: Sequence[Results]) -> str:
     lines = ["# Benchmark results", "", "Cells give the median of the rounds and their range.", ""]
+    leads = [
+        {"Work": each.work, "Against": each.against, "Times as fast": _spread(each.values)} for each in headlines(runs)
+    ]
+    lines += _table("## Headline", leads)
     lines += _table("## Ratios", [row for index, run in enumerate(runs, 1) for row in _ratio_rows(index, run)])
     for index, run in enumerate(runs, 1):
         lines += [f"## Run {index}: {run.started}", "", *(f"- {fact}" for fact in _facts(run)), ""]
@@ -25,6 +36,7 @@ def markdown(runs: Sequence[Results]) -> str:
         for test in dict.fromkeys(test for test, _ in sides):
             rows = [_side_row(run, side, rounds) for (its_test, side), rounds in sides.items() if its_test == test]
             lines += _table(f"### {test}", rows)
+        lines += _table("### The probe's trials", list(map(_trial_row, run.probe)))
     return "\n".join(lines)
 
 
@@ -74,9 +86,14 @@ def _side_row(run: Results, side: str, rounds: Rows) -> dict[str, str]:
         "Per": ", ".join(dict.fromkeys(each("unit"))),
         "Count": ", ".join(dict.fromkeys(f"{count:g}" for count in each("count"))),
         "Tokens/s": rate("tokens"),
+        "Summary tokens": _spread(each("summary_tokens")),
         "GFLOP/s": rate("flops", 1e9),
         "GB/s": rate("bytes", 1e9),
         "First token": _time(each("first_token_seconds")),
+        "Whole article": _time(each("article_seconds")),
+        "KL from float32": " ".join(f"{value:.4f}" for value in each("divergence")),
+        "Same best token": _share(each("same_best_token")),
+        "Weights MiB": _mebibytes(each("weight_bytes")),
         "Peak MiB": _mebibytes(each("peak_bytes")),
         "Added MiB": _mebibytes(each("added_bytes")),
         "Floor, %": _spread(floors),
@@ -84,6 +101,16 @@ def _side_row(run: Results, side: str, rounds: Rows) -> dict[str, str]:
         "Equal tokens": _share(each("equal_tokens")),
         "Error": f"{max(each('error')):.1e}" if each("error") else "",
         "Settings": "; ".join(dict.fromkeys(each("settings"))),
+    }
+
+
+def _trial_row(trial: dict[str, Any]) -> dict[str, str]:
+    first = [trial["first_token_seconds"]] if "first_token_seconds" in trial else []
+    return {
+        "Work": trial["work"],
+        "Peer": trial["peer"],
+        "Time": _time([trial["seconds"]]),
+        "First token": _time(first),
     }
 
 

@@ -5,27 +5,44 @@ Each test times one side of one round, and rounds are interleaved, so a slow spe
 
 import gc
 import re
-import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
 import pytest
-import torch
 
 from benchmarks.harness.articles import read_articles
 from benchmarks.harness.floor import Work
 from benchmarks.harness.machine import empty_caches, measure_rates, peak_memory, wait_for_device
 from benchmarks.harness.options import OPTIONS
+from benchmarks.harness.probe import Probe
 from benchmarks.harness.recorder import FIGURES, Recorder
 from benchmarks.harness.results import Results
-from benchmarks.peers.llama_cpp import LlamaCpp
+from benchmarks.peers.base import Peer, Prompt
+from benchmarks.peers.catalogue import Peers
 from faithsum_fast import Summarizer
 from faithsum_fast.models.loading import choose_device, choose_dtype, load
+from faithsum_fast.models.pretrained import LoadedModel, load_model
+from faithsum_fast.ops.products import QUANTIZATIONS
 from faithsum_fast.reference.methods import SAME_WORK, Reference
 
 Timer = Callable[..., Any]
 Figures = dict[str, Any]
+LoadOurs = Callable[[str], LoadedModel]
+
+
+def in_every_mode(side: str) -> list[str]:
+    return [side, *(f"{side}, {mode}" for mode in QUANTIZATIONS)]
+
+
+def mode_of(side: str) -> str | None:
+    """The `quantize` that a side's name ends with."""
+    return next((mode for mode in QUANTIZATIONS if side.endswith(f", {mode}")), None)
+
+
+def name_of(side: str) -> str:
+    """One that -k can take."""
+    return re.sub(r"[^\w.-]+", "_", side)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -52,7 +69,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         turns = [(turn, side) for turn in range(metafunc.config.getoption("rounds")) for side in sides.args]
         if sides.kwargs.get("alternate"):  # where a few per cent matter, no side may always go first
             turns.sort(key=lambda each: (each[0], (-1) ** each[0] * sides.args.index(each[1])))
-        names = [re.sub(r"[^\w.-]+", "_", f"{turn}-{side}") for turn, side in turns]  # so that -k can name them
+        names = [f"{turn}-{name_of(side)}" for turn, side in turns]
         metafunc.parametrize(("turn", "side"), turns, ids=names)
 
 
@@ -104,20 +121,58 @@ def summarizer(loaded: tuple[Any, Any]) -> Summarizer:
     return summarizer
 
 
+@pytest.fixture(scope="module")
+def ours(pytestconfig: pytest.Config) -> Iterator[LoadOurs]:
+    """The model in a side's mode, loaded by name as the command loads it."""
+    option = pytestconfig.getoption
+    once = cache(lambda mode: load_model(option("model"), option("dtype"), quantize=mode))
+    yield lambda side: once(mode_of(side))
+    once.cache_clear()
+
+
 @pytest.fixture(scope="session")
-def prompt_of(loaded: tuple[Any, Any]) -> Callable[[str], list[int]]:
-    """The tokens of an article's plain prompt."""
+def prompt_of(loaded: tuple[Any, Any]) -> Callable[[str], Prompt]:
+    """An article's plain prompt."""
     reference = Reference(*loaded)
-    return cache(lambda text: reference.encode(reference.base(text))[0].tolist())
+    return cache(
+        lambda text: Prompt(reference.render(base := reference.base(text)), reference.encode(base)[0].tolist())
+    )
 
 
 @pytest.fixture(scope="session")
-def llama_cpp(pytestconfig: pytest.Config, results: Results) -> LlamaCpp:
-    option, on_gpu = pytestconfig.getoption, torch.cuda.is_available()
-    flash, more = [option("llama_flash")] if option("llama_flash") else ["on", "off"], option("llama_arguments")
-    peer = LlamaCpp(option("llama_cpp"), option("gguf"), torch.get_num_threads(), on_gpu, flash, shlex.split(more))
-    results.versions["llama.cpp"] = peer.version()
-    return peer
+def probe(pytestconfig: pytest.Config, results: Results) -> Probe:
+    context = {name: results.hardware[name] for name in ("processor", "threads")}
+    context |= {name: results.options[name] for name in ("data", "articles", "probe_articles", "new_tokens")}
+    return Probe(pytestconfig.getoption("probe"), context, results.probe)
+
+
+@pytest.fixture(scope="session")
+def peers(pytestconfig: pytest.Config, probe: Probe, articles: list[str], prompt_of: Callable[[str], Prompt]) -> Peers:
+    options = {name: pytestconfig.getoption(name) for name in OPTIONS} | {"articles": len(articles)}
+    return Peers(options["peer"], options, probe, list(map(prompt_of, articles)))
+
+
+@pytest.fixture(scope="module")
+def kept_peers() -> Iterator[dict[str, Peer]]:
+    """By side. They stay loaded from one round to the next."""
+    kept: dict[str, Peer] = {}
+    yield kept
+    kept.clear()
+
+
+@pytest.fixture
+def fastest_peer(
+    request: pytest.FixtureRequest, figures: Figures, kept_peers: dict[str, Peer]
+) -> Callable[[str], Peer]:
+    """fastest_peer(work) gives this side's peer, and books its name and settings."""
+
+    def find(work: str) -> Peer:
+        if (side := figures["side"]) not in kept_peers:
+            kept_peers[side] = request.getfixturevalue("peers").fastest(side, work)
+        figures.update(peer=kept_peers[side].NAME, settings=kept_peers[side].label)
+        return kept_peers[side]
+
+    return find
 
 
 @pytest.fixture

@@ -1,88 +1,112 @@
-"""Times beam search on BART against CTranslate2, and PROM against BART. All follow the checkpoint's settings."""
+"""Times beam search against CTranslate2, and PROM against BART. All follow the checkpoint's settings."""
 
-import copy
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import pytest
-import torch
 
-from benchmarks.speed.conftest import Timer
-from faithsum_fast import Summarizer
-from faithsum_fast.models.loading import load
+from benchmarks.harness.articles import spread_of
+from benchmarks.harness.machine import seconds_of
+from benchmarks.harness.probe import Settings, described, first_of
+from benchmarks.peers.ctranslate import CTranslate2, convert
+from benchmarks.speed.conftest import Figures, Timer, in_every_mode, mode_of
+from faithsum_fast.models.loading import load, load_tokenizer
+from faithsum_fast.models.pretrained import LoadedModel, load_model
 from faithsum_fast.prom import PromForConditionalGeneration
 from faithsum_fast.reference.methods import SAME_WORK
+from faithsum_fast.summarizer import owning
+
+WARMING = ["A first call. It warms the kernels."]
 
 
-@pytest.fixture(scope="session")
-def bart(pytestconfig: pytest.Config) -> tuple[Any, Any]:
-    return load(pytestconfig.getoption("bart"), "float32", None)
+@pytest.fixture(scope="module")
+def tokenizer(pytestconfig: pytest.Config) -> Any:
+    return load_tokenizer(pytestconfig.getoption("bart"))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
+def model_of(pytestconfig: pytest.Config) -> Callable[[str], LoadedModel]:
+    """By our side's name."""
+    name, dtype = pytestconfig.getoption("bart"), pytestconfig.getoption("dtype")
+
+    def loaded(side: str) -> LoadedModel:
+        if side != "PROM":
+            return load_model(name, "float32" if side == "ours, float32" else dtype, quantize=mode_of(side))
+        bart, tokenizer = load(name, dtype, None)
+        if bart.config.model_type != "bart":
+            pytest.skip("PROM is built on BART")
+        # With its gate open PROM does all its work and writes what BART does, so the two take the same steps.
+        return LoadedModel.consuming(PromForConditionalGeneration.from_bart(bart, True).to(bart.dtype), tokenizer)
+
+    return cache(loaded)
+
+
+@pytest.fixture(scope="module")
 def converted(pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory) -> Path:
-    from ctranslate2 import converters
-
-    folder = tmp_path_factory.mktemp("ctranslate2") / "model"
-    converters.TransformersConverter(pytestconfig.getoption("bart")).convert(str(folder))
+    if (folder := pytestconfig.getoption("ctranslate2_model")) is None:
+        convert(pytestconfig.getoption("bart"), folder := tmp_path_factory.mktemp("ctranslate2") / "model")
     return folder
 
 
-@pytest.mark.sides("BART, float32", "CTranslate2, float32", "CTranslate2, int8", "BART, bfloat16", "PROM, bfloat16")
+@pytest.fixture(scope="module")
+def ctranslate2(
+    request: pytest.FixtureRequest, articles: list[str], tokenizer: Any, model_of: Callable[[str], LoadedModel]
+) -> Callable[[str], tuple[CTranslate2, str]]:
+    """By dtype, the peer at its fastest settings, and those in words."""
+    option, fixture = request.config.getoption, request.getfixturevalue
+    flags = {"workers": "ctranslate2_workers", "batch": "ctranslate2_batch_size"}
+    choices = {key: list(map(str, option(flag))) for key, flag in flags.items()}
+
+    def loaded(dtype: str, settings: Settings) -> CTranslate2:
+        ours = model_of("ours")
+        return CTranslate2(fixture("converted"), dtype, settings, tokenizer, ours.info, ours.model.config.context)
+
+    def fastest(dtype: str) -> tuple[CTranslate2, str]:
+        name, best = f"CTranslate2, {Path(option('bart')).name}, {dtype}", first_of(choices)
+        texts = spread_of(articles, option("probe_articles"))
+
+        def trial(settings: Settings) -> dict[str, float]:
+            (peer := loaded(dtype, settings)).summarize(WARMING)
+            return {"seconds": seconds_of(lambda: peer.summarize(texts)) / len(texts)}
+
+        if any(len(values) > 1 for values in choices.values()):
+            _, best = fixture("probe").fastest("beam search", name, choices, trial)
+        return loaded(dtype, best), described(name, best)
+
+    return cache(fastest)
+
+
+@pytest.mark.sides(
+    *in_every_mode("ours"), "CTranslate2, int8", "ours, float32", "CTranslate2, float32", "PROM", alternate=True
+)
 def test_beam_search(
     timed: Timer,
     turn: int,
     side: str,
-    request: pytest.FixtureRequest,
+    figures: Figures,
     articles: list[str],
-    bart: tuple[Any, Any],
-    notes: list[str],
+    tokenizer: Any,
+    model_of: Callable[[str], LoadedModel],
+    ctranslate2: Callable[[str], tuple[CTranslate2, str]],
     need: Callable[[str], None],
 ) -> None:
-    (model, tokenizer), (engine, dtype) = bart, side.split(", ")
+    engine, _, dtype = side.partition(", ")
     need(engine)
-    threads = torch.get_num_threads()
-    request.addfinalizer(lambda: torch.set_num_threads(threads))  # CTranslate2 changes OpenMP's count for everyone
+    summarize: Callable[[Sequence[str]], list[str]]
     if engine == "CTranslate2":
-        summarize = _ctranslate2(request.getfixturevalue("converted"), dtype, model, tokenizer, request.config)
+        peer, figures["settings"] = ctranslate2(dtype)
+        summarize = peer.summarize
     else:
-        # With its gate open PROM does all its work and writes what BART does, so the two take the same steps.
-        model = PromForConditionalGeneration.from_bart(model, True) if engine == "PROM" else copy.deepcopy(model)
-        summarizer = Summarizer(model.to(getattr(torch, dtype)), tokenizer)
+        summarizer, figures["weight_bytes"] = owning(model_of(side)), model_of(side).model.weight_bytes
 
-        def summarize(texts: list[str]) -> list[str]:
+        def summarize(texts: Sequence[str]) -> list[str]:
             return [str(result) for result in summarizer.summarize(texts, long="truncate", **SAME_WORK)]
 
-    summarize([articles[0][:200]])
+    if turn == 0:
+        summarize(WARMING)
     summaries = timed(lambda: summarize(articles), len(articles))
     assert len(summaries) == len(articles) and all(summaries)
-    if turn == 0:
-        tokens = statistics.mean(map(len, tokenizer(summaries).input_ids))
-        notes.append(f"{side}: {tokens:.1f} tokens a summary, on {threads} threads")
-
-
-def _ctranslate2(folder: Path, dtype: str, model: Any, tokenizer: Any, options: pytest.Config) -> Any:
-    from ctranslate2 import Translator
-
-    config, workers = model.generation_config, options.getoption("ctranslate2_workers")
-    threads = {"inter_threads": workers, "intra_threads": max(1, torch.get_num_threads() // workers)}
-    translator = Translator(str(folder), model.device.type, compute_type=dtype, **threads)
-
-    def summarize(texts: list[str]) -> list[str]:
-        encoded = tokenizer(texts, truncation=True, max_length=model.config.max_position_embeddings).input_ids
-        results = translator.translate_batch(
-            [tokenizer.convert_ids_to_tokens(ids) for ids in encoded],
-            target_prefix=[[tokenizer.bos_token]] * len(texts),  # the forced first token
-            max_batch_size=options.getoption("ctranslate2_batch_size"),  # it sorts them by length first
-            beam_size=config.num_beams,
-            length_penalty=config.length_penalty,
-            no_repeat_ngram_size=config.no_repeat_ngram_size,
-            min_decoding_length=config.min_length - 1,  # transformers counts the decoder's start token
-            max_decoding_length=config.max_length - 2,
-        )
-        tokens = [tokenizer.convert_tokens_to_ids(result.hypotheses[0]) for result in results]
-        return tokenizer.batch_decode(tokens, skip_special_tokens=True)
-
-    return summarize
+    figures["tokens"] = figures["summary_tokens"] = statistics.mean(map(len, tokenizer(summaries).input_ids))

@@ -1,8 +1,7 @@
 """One article alone, plain: the time to its first token, and then the speed of decoding, prefill left out."""
 
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pytest
@@ -11,14 +10,16 @@ import torch
 from benchmarks.harness.articles import spread_of
 from benchmarks.harness.floor import Sizes, decoding_work
 from benchmarks.harness.machine import wait_for_device
-from benchmarks.speed.conftest import Figures, Timer
-from faithsum_fast.calls.shared import engine_for
+from benchmarks.peers.base import ALONE, Peer, Prompt
+from benchmarks.peers.catalogue import PEER_SIDES
+from benchmarks.speed.conftest import Figures, Timer, in_every_mode
+from faithsum_fast.engine.engine import Engine
 from faithsum_fast.engine.requests import Generate, Recipe
-from faithsum_fast.models.info import end_tokens
+from faithsum_fast.models.pretrained import LoadedModel
 from faithsum_fast.reference.methods import Reference
 
 
-@pytest.mark.sides("ours", "llama.cpp", "llama.cpp look-up", "ours, no speculation", "transformers")
+@pytest.mark.sides(*in_every_mode("ours"), *PEER_SIDES.values(), "ours, no speculation", "transformers", alternate=True)
 def test_one_article(
     timed: Timer,
     turn: int,
@@ -27,8 +28,8 @@ def test_one_article(
     figures: Figures,
     need: Callable[[str], None],
     articles: list[str],
-    loaded: tuple[Any, Any],
-    prompt_of: Callable[[str], list[int]],
+    fastest_peer: Callable[[str], Peer],
+    prompt_of: Callable[[str], Prompt],
 ) -> None:
     """Each round takes another article. On every side, each token that is timed has been through the model."""
     need(side)
@@ -36,31 +37,28 @@ def test_one_article(
     texts = spread_of(articles, option("rounds"))
     text, count = texts[turn % len(texts)], option("new_tokens")
     prompt = prompt_of(text)
-    figures.update(tokens=1, prompt_tokens=len(prompt))
-    if side.startswith("llama.cpp"):
-        peer, prompts = fixture("llama_cpp"), Reference(*loaded)
-        tries = {"batch 1": partial(peer.batch, len(prompt), count, 1)}
-        if side != "llama.cpp":
-            lookup = partial(peer.lookup, prompts.render(prompts.base(text)), len(prompt), count)
-            tries = {f"guesses of up to {draft}": partial(lookup, draft) for draft in option("llama_drafts")}
-        tried = timed(
-            lambda: [(run(flash), name) for name, run in tries.items() for flash in peer.flash], count, "token"
-        )
-        # The settings that decode fastest need not prefill fastest, and the peer gets its best of each.
-        timing, name = min(tried, key=lambda each: each[0].decoding)
-        timing.book(figures, timing.decoding, name)
-        figures["first_token_seconds"] = min(each.prefill for each, _ in tried)
-        return
-    decode = _transformers(*fixture("tuned")) if side == "transformers" else _ours(*loaded, speculate=side == "ours")
-    decode(prompt[-8:], 2)
-    start, first, last = timed(lambda: decode(prompt, count), count, "token")
-    figures.update(first_token_seconds=first - start, seconds=(last - first) / count)
-    if side != "transformers":
-        fixture("book_floor")(decoding_work(Sizes.of(loaded[0]), [[[prompt]]], count, 1).per(count))
+    figures.update(tokens=1, prompt_tokens=len(prompt.tokens))
+    if side in PEER_SIDES.values():
+        peer = fastest_peer(ALONE)
+        (timing := timed(lambda: peer.alone(prompt, count), count, "token")).book(figures)
+        first_token, token = timing.first_token_seconds, timing.token_seconds(count)
+    else:
+        if side == "transformers":
+            decode = _transformers(*fixture("tuned"))
+        else:
+            decode = _ours(ours := fixture("ours")(side), speculate=side != "ours, no speculation")
+            figures["weight_bytes"] = ours.model.weight_bytes
+        decode(prompt.tokens[-8:], 2)
+        start, first, last = timed(lambda: decode(prompt.tokens, count), count, "token")
+        first_token, token = first - start, (last - first) / count
+    figures.update(first_token_seconds=first_token, seconds=token, count=count)
+    figures["article_seconds"] = first_token + (count - 1) * token
+    if side in ("ours", "ours, no speculation"):
+        fixture("book_floor")(decoding_work(Sizes.of(fixture("loaded")[0]), [[[prompt.tokens]]], count, 1).per(count))
 
 
 # From a prompt and a count, the clock at the start, at the first token, and when that many more are written.
-Decoder = Callable[[list[int], int], list[float]]
+Decoder = Callable[[Sequence[int], int], list[float]]
 
 
 def _now() -> float:
@@ -68,10 +66,10 @@ def _now() -> float:
     return time.perf_counter()
 
 
-def _ours(model: Any, tokenizer: Any, speculate: bool) -> Decoder:
-    engine, ends = engine_for(model), end_tokens(model, tokenizer)
+def _ours(ours: LoadedModel, speculate: bool) -> Decoder:
+    engine, ends = Engine(ours.model), ours.info.end_tokens
 
-    def recipe(prompt: list[int], count: int) -> Recipe[list[float]]:
+    def recipe(prompt: Sequence[int], count: int) -> Recipe[list[float]]:
         start = _now()
         yield [Generate(prompt, 1, 1, ends, pin_prompt=True)]
         first = _now()
@@ -79,14 +77,14 @@ def _ours(model: Any, tokenizer: Any, speculate: bool) -> Decoder:
         assert len(result.tokens) == count
         return [start, first, _now()]
 
-    def decode(prompt: list[int], count: int) -> list[float]:
+    def decode(prompt: Sequence[int], count: int) -> list[float]:
         return engine.run(recipe(prompt, count), engine.quota(speculate=speculate))
 
     return decode
 
 
 def _transformers(model: Any, tokenizer: Any) -> Decoder:
-    def decode(prompt: list[int], count: int) -> list[float]:
+    def decode(prompt: Sequence[int], count: int) -> list[float]:
         clock = [_now()]
 
         def note_time(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:

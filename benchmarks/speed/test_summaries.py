@@ -1,6 +1,5 @@
-"""Times whole batches of summaries against transformers, llama.cpp, vLLM and the machine's floor."""
+"""Times whole batches of summaries against transformers, the fastest peers, vLLM and the machine's floor."""
 
-import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,37 +7,23 @@ import pytest
 
 from benchmarks.harness.articles import share_of
 from benchmarks.harness.floor import Pass, Sizes, common_length, least_work
-from benchmarks.harness.results import Results
-from benchmarks.peers.llama_cpp import LlamaCpp, Timing
-from benchmarks.speed.conftest import Figures, Timer
+from benchmarks.peers.base import BATCH, Peer
+from benchmarks.peers.catalogue import PEER_SIDES
+from benchmarks.speed.conftest import Figures, Timer, in_every_mode
 from faithsum_fast import Summary
-from faithsum_fast.calls.shared import engine_for
+from faithsum_fast.engine.config import EngineConfig
 from faithsum_fast.reference.methods import SAME_WORK, Reference, focus
 from faithsum_fast.reference.tuned import TunedReference
+from faithsum_fast.summarizer import owning
 
 Tokens = Sequence[int]
+OURS = ("attribution-cd", "default", "default, int8", *in_every_mode("plain"))
 
 
 @pytest.fixture(scope="module")
 def our_tokens() -> dict[tuple[str, str], Tokens]:
     """By method and article, for the peers to be compared with."""
     return {}
-
-
-@pytest.fixture(scope="module")
-def llama_cpp_best(
-    pytestconfig: pytest.Config,
-    results: Results,
-    llama_cpp: LlamaCpp,
-    articles: list[str],
-    prompt_of: Callable[[str], list[int]],
-) -> tuple[int, Timing]:
-    """The articles' mean prompt length, and the settings that a short probe finds fastest for it."""
-    tokens = round(statistics.mean(len(prompt_of(text)) for text in articles))
-    sizes = sorted({min(size, len(articles)) for size in pytestconfig.getoption("llama_batch_sizes")})
-    probe = llama_cpp.probe(tokens, sizes)
-    results.llama_cpp_probe = [timing._asdict() for timing in probe]
-    return tokens, min(probe, key=lambda timing: timing.seconds(pytestconfig.getoption("new_tokens")))
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +35,7 @@ def vllm(pytestconfig: pytest.Config) -> Any:
     return LLM(model=pytestconfig.getoption("model"), dtype=pytestconfig.getoption("dtype"), **settings)
 
 
-@pytest.mark.sides("attribution-cd", "llama.cpp", "plain", "vLLM", "reference", "tuned reference")
+@pytest.mark.sides(*OURS, *PEER_SIDES.values(), "vLLM", "reference", "tuned reference", alternate=True)
 def test_summaries(
     timed: Timer,
     turn: int,
@@ -60,16 +45,20 @@ def test_summaries(
     need: Callable[[str], None],
     articles: list[str],
     lengths: dict[str, Any],
-    loaded: tuple[Any, Any],
+    fastest_peer: Callable[[str], Peer],
     our_tokens: dict[tuple[str, str], Tokens],
 ) -> None:
-    """Each side runs once a round and serves all its ratios. The references run `attribution-cd`, the others plain."""
+    """Each side runs once a round and serves all its ratios. The references run `attribution-cd`, the others plain.
+
+    `default` sets no option but the length, whereas `attribution-cd` and `plain` do just what their peers do.
+    """
     need(side)
     new_tokens = figures["tokens"] = lengths["max_new_tokens"]
-    if side == "llama.cpp":
-        return _llama_cpp(request, timed, figures, new_tokens)
-    if side in ("attribution-cd", "plain"):
-        written = _ours(request, timed, side, articles, lengths, loaded)
+    if side in PEER_SIDES.values():
+        peer, prompts = fastest_peer(BATCH), list(map(request.getfixturevalue("prompt_of"), articles))
+        return timed(lambda: peer.many(prompts, new_tokens), len(articles)).book(figures)
+    if side in OURS:
+        written = _ours(request, timed, side, articles, lengths)
         our_tokens.update({(side, text): tokens for text, tokens in written.items()})
     else:
         if side == "vLLM":
@@ -85,28 +74,32 @@ def test_summaries(
 
 
 def _ours(
-    request: pytest.FixtureRequest,
-    timed: Timer,
-    method: str,
-    articles: list[str],
-    lengths: dict[str, Any],
-    loaded: tuple[Any, Any],
+    request: pytest.FixtureRequest, timed: Timer, side: str, articles: list[str], lengths: dict[str, Any]
 ) -> dict[str, Tokens]:
-    summarizer, prompt_of = request.getfixturevalue("summarizer"), request.getfixturevalue("prompt_of")
-    results = timed(lambda: list(summarizer.summarize(articles, method, **SAME_WORK, **lengths)), len(articles))
+    fixture, method = request.getfixturevalue, side.partition(",")[0]
+    summarizer = owning(ours := fixture("ours")(side))
+    options = {} if method == "default" else {"method": method, **SAME_WORK}
+    summarizer.summarize("A first call. It warms the kernels.", max_new_tokens=2, **options)
+    results = timed(
+        lambda: list(summarizer.summarize(articles, **options, **lengths)),
+        len(articles),
+        weight_bytes=ours.model.weight_bytes,
+    )
+    summarizer.close()
     assert not [result.error for result in results if result.error]
-    prompts = Reference(*loaded)
+    if side in ("attribution-cd", "plain"):  # the floor knows their prompts and their arithmetic
+        prompts, prompt_of = Reference(*fixture("loaded")), fixture("prompt_of")
 
-    def passes(text: str, result: Summary) -> list[Pass]:
-        if method == "plain":
-            return [[prompt_of(text)]]
-        points = [result.sentence(index) for index in result.key_sentences or ()]
-        guided = prompts.encode(prompts.base(text) + "\n" + focus(points))[0].tolist()
-        return [[prompt_of(text)], [guided, prompt_of(text)]]
+        def passes(text: str, result: Summary) -> list[Pass]:
+            base = prompt_of(text).tokens
+            if method == "plain":
+                return [[base]]
+            points = [result.sentence(index) for index in result.key_sentences or ()]
+            return [[base], [prompts.encode(prompts.base(text) + "\n" + focus(points))[0].tolist(), base]]
 
-    documents, batch_size = list(map(passes, articles, results)), engine_for(loaded[0]).config.batch_size
-    work = least_work(Sizes.of(loaded[0]), documents, lengths["max_new_tokens"], batch_size)
-    request.getfixturevalue("book_floor")(work.per(len(articles)))
+        documents, batch_size = list(map(passes, articles, results)), EngineConfig.of(ours.model).batch_size
+        work = least_work(Sizes.of(prompts.model), documents, lengths["max_new_tokens"], batch_size)
+        fixture("book_floor")(work.per(len(articles)))
     return {text: result.token_ids for text, result in zip(articles, results, strict=True)}
 
 
@@ -132,20 +125,13 @@ def _reference(
     return {text: result.tokens for text, result in zip(share, results, strict=True)}
 
 
-def _llama_cpp(request: pytest.FixtureRequest, timed: Timer, figures: Figures, new_tokens: int) -> None:
-    """One batch at its best settings, with prompts of the articles' mean length."""
-    peer, (tokens, best) = request.getfixturevalue("llama_cpp"), request.getfixturevalue("llama_cpp_best")
-    timing = timed(lambda: peer.batch(tokens, new_tokens, best.batch_size, best.flash), best.batch_size)
-    timing.book(figures, timing.seconds(new_tokens), f"batch {best.batch_size}, prompts of {tokens} tokens")
-
-
 def _vllm(
     request: pytest.FixtureRequest, timed: Timer, figures: Figures, articles: list[str], new_tokens: int
 ) -> dict[str, Tokens]:
     from vllm import SamplingParams
 
     engine, prompt_of = request.getfixturevalue("vllm"), request.getfixturevalue("prompt_of")
-    prompts = [{"prompt_token_ids": prompt_of(text)} for text in articles]
+    prompts = [{"prompt_token_ids": prompt_of(text).tokens} for text in articles]
     greedy = SamplingParams(temperature=0, max_tokens=new_tokens, min_tokens=new_tokens)
     engine.generate(prompts[:1], greedy, use_tqdm=False)
     results = timed(lambda: engine.generate(prompts, greedy, use_tqdm=False), len(articles))
