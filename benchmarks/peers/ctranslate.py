@@ -26,10 +26,10 @@ class CTranslate2:
         from ctranslate2 import Translator
 
         workers, device = int(settings["workers"]), "cuda" if torch.cuda.is_available() else "cpu"
-        self._threads = torch.get_num_threads()
-        threads = {"inter_threads": workers, "intra_threads": max(1, self._threads // workers)}
+        cores = torch.get_num_threads()
+        threads = {"inter_threads": workers, "intra_threads": max(1, cores // workers)}
         self._translator = Translator(str(folder), device, compute_type=dtype, **threads)
-        torch.set_num_threads(self._threads)  # CTranslate2 changes OpenMP's count for everyone
+        torch.set_num_threads(cores)  # CTranslate2 changes OpenMP's count for everyone
         self._batch, self._tokenizer, self._info, self._limit = int(settings["batch"]), tokenizer, info, limit
 
     def summarize(self, texts: Sequence[str]) -> list[str]:

@@ -17,7 +17,7 @@ from benchmarks.peers import openvino_pipeline
 from benchmarks.peers.base import ALONE, BATCH, Peer, Prompt, Timing
 from benchmarks.peers.openvino_pipeline import greedy, pipeline_of, properties_of
 
-ARITHMETIC = {"precision": ("bf16", "f32"), "group": ("32", "0"), "cache": ("u8", "bf16")}
+ARITHMETIC = {"precision": ("bf16", "f32"), "group": ("128", "32"), "cache": ("u8", "bf16")}
 WARMING_TOKENS = 40  # enough for the kernels that prefill uses
 
 

@@ -19,7 +19,7 @@ def properties_of(settings: Mapping[str, str], threads: int) -> dict[str, Any]:
         "ENABLE_CPU_PINNING": False,
         "INFERENCE_PRECISION_HINT": settings["precision"],
         "KV_CACHE_PRECISION": settings["cache"],
-        "DYNAMIC_QUANTIZATION_GROUP_SIZE": int(settings["group"]),
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": settings["group"],
     }
 
 
@@ -40,6 +40,7 @@ def greedy(new_tokens: int, settings: Mapping[str, str]) -> Any:
     import openvino_genai
 
     config = openvino_genai.GenerationConfig(max_new_tokens=new_tokens, ignore_eos=True, apply_chat_template=False)
+    config.min_new_tokens = new_tokens  # as on our side, it never picks the end token
     if settings["attention"] != "SDPA" and (guesses := int(settings["guesses"])):
         config.num_assistant_tokens, config.max_ngram_size = guesses, MATCHED_TOKENS
     return config

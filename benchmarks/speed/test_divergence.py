@@ -1,4 +1,4 @@
-"""How far each side's next-token distribution is from float32's, along float32's own summaries. Nothing is timed."""
+"""How far each side's next-token distribution is from float32's, along the model's own summaries. Nothing is timed."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
