@@ -28,7 +28,9 @@ class Probe:
     def __init__(self, path: Path | None, context: Mapping[str, Any], used: list[Trial]) -> None:
         """Only trials with the same `context` count. Those that decide something are appended to `used`."""
         self._path, self._context, self._used = path, dict(context), used
-        saved = json.loads(path.read_bytes()) if path and path.exists() else {"format": FORMAT, "trials": []}
+        saved: dict[str, Any] = {"format": FORMAT, "trials": []}
+        if path and path.exists():
+            saved = json.loads(path.read_bytes())
         if saved.get("format") != FORMAT or "trials" not in saved:
             raise ValueError(f"{path} is not a probe's file of format {FORMAT}")
         self._trials: list[Trial] = saved["trials"]

@@ -24,7 +24,7 @@ class Timing(NamedTuple):
 
     seconds: float
     first_token_seconds: float | None = None
-    count: int = 1  # of articles
+    articles: int = 1
     peak_bytes: int | None = None  # of its own process, if it has one
 
     def token_seconds(self, new_tokens: int) -> float:
@@ -33,7 +33,7 @@ class Timing(NamedTuple):
 
     def book(self, figures: dict[str, Any]) -> None:
         """Puts the peer's own clock and memory in place of this process's."""
-        figures.update(seconds=self.seconds, count=self.count)
+        figures.update(seconds=self.seconds, count=self.articles)
         if self.peak_bytes is not None:
             figures.pop("added_bytes", None)
             figures.pop("peak_bytes", None)

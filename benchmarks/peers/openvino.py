@@ -30,7 +30,7 @@ class OpenVino(Peer):
 
     def many(self, prompts: Sequence[Prompt], new_tokens: int) -> Timing:
         """All at once, by continuous batching."""
-        return Timing(self._generate(prompts, new_tokens)[0] / len(prompts), count=len(prompts))
+        return Timing(self._generate(prompts, new_tokens)[0] / len(prompts), articles=len(prompts))
 
     def alone(self, prompt: Prompt, new_tokens: int) -> Timing:
         return Timing(*self._generate([prompt], new_tokens))

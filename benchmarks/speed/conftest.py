@@ -149,7 +149,7 @@ def probe(pytestconfig: pytest.Config, results: Results) -> Probe:
 @pytest.fixture(scope="session")
 def peers(pytestconfig: pytest.Config, probe: Probe, articles: list[str], prompt_of: Callable[[str], Prompt]) -> Peers:
     options = {name: pytestconfig.getoption(name) for name in OPTIONS} | {"articles": len(articles)}
-    return Peers(options["peer"], options, probe, list(map(prompt_of, articles)))
+    return Peers(pytestconfig.getoption("peer"), options, probe, list(map(prompt_of, articles)))
 
 
 @pytest.fixture(scope="module")

@@ -48,8 +48,9 @@ def tokenizer_fields(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 def end_tokens_of(metadata: Mapping[str, Any]) -> list[int]:
     tokens, template = metadata["tokenizer.ggml.tokens"], metadata.get("tokenizer.chat_template", "")
-    named = {metadata.get(f"tokenizer.ggml.{key}_token_id") for key in ("eos", "eot", "eom")}
-    return sorted(named - {None} | {tokens.index(end) for end in TURN_ENDS if end in template and end in tokens})
+    keys = (f"tokenizer.ggml.{kind}_token_id" for kind in ("eos", "eot", "eom"))
+    named = {metadata[key] for key in keys if key in metadata}
+    return sorted(named | {tokens.index(end) for end in TURN_ENDS if end in template and end in tokens})
 
 
 def _byte_level(metadata: Mapping[str, Any], tokens: Sequence[str]) -> Tokenizer:
@@ -84,7 +85,7 @@ def _sentencepiece(metadata: Mapping[str, Any], tokens: Sequence[str], types: Se
     return tokenizer
 
 
-def _merging(tokens: Sequence[str], merges: Sequence[tuple[str, ...]], **options: Any) -> Tokenizer:
+def _merging(tokens: Sequence[str], merges: Sequence[tuple[str, str]], **options: Any) -> Tokenizer:
     try:
         return Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges, **options))
     except Exception as error:  # the library raises no narrower class
