@@ -63,7 +63,7 @@ quantize_option = click.option(
 
 def model_options(command: Callable[..., Any]) -> Callable[..., Any]:
     options = [
-        click.option("--model", default=DEFAULT_MODEL, show_default=True, help="A hub name or a folder."),
+        click.option("--model", default=DEFAULT_MODEL, show_default=True, help="A hub name, folder or GGUF file."),
         revision_option,
         quantize_option,
         click.option("--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="[default: bfloat16]"),

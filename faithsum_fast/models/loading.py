@@ -76,6 +76,8 @@ def load_config(name: str, revision: str | None = None) -> Any:
 
     from faithsum_fast.models.prom_config import PromConfig  # importing it registers it with AutoConfig
 
+    if os.path.isfile(name) and not name.endswith(".json"):
+        raise FaithsumError(f"this needs a hub name or a folder, and cannot take a file such as {name}")
     with loading(name):
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     if isinstance(config, PromConfig):

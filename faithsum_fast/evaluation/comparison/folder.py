@@ -153,7 +153,7 @@ class Earlier(NamedTuple):
 
 def located(model: str) -> str:
     """A model's folder is stored by its full path, so that a comparison can be resumed from anywhere."""
-    return str(Path(model).resolve()) if Path(model).is_dir() else model
+    return str(Path(model).resolve()) if Path(model).exists() else model
 
 
 def _result_settings(path: Path) -> dict[str, Any] | None:
