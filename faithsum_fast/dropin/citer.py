@@ -24,7 +24,7 @@ from faithsum_fast.text.words import split_words
 
 def _refuse_encoder(config: Any) -> None:
     if config.is_encoder_decoder:
-        raise FaithsumError("ContextCiter needs a decoder-only model: for BART or PROM use Summarizer.cite")
+        raise FaithsumError("ContextCiter needs a decoder-only model: for one with an encoder, use Summarizer.cite")
 
 
 class ContextCiter:

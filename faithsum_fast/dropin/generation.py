@@ -48,7 +48,7 @@ def generate(model: Any, input_ids: Tensor | None = None, **kwargs: Any) -> Any:
 
     if model.config.is_encoder_decoder:  # a stand-in, so that transformers does not run its own encoder
         if (ids := kwargs.get("inputs", kwargs.get("input_ids"))) is None:
-            raise FaithsumError("BART needs `input_ids`")
+            raise FaithsumError("an encoder-decoder model needs `input_ids`")
         kwargs["encoder_outputs"] = BaseModelOutput(ids.new_empty((len(ids), 0, 0)))
 
     def decode(model: Any, input_ids: Tensor, inputs_tensor: Tensor, **model_kwargs: Any) -> Any:

@@ -1,8 +1,9 @@
-"""The recipes for BART and PROM, which read the bare document and decode by their generation config."""
+"""The recipes for encoder-decoder models, which read the bare document and decode by their generation config."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -36,15 +37,16 @@ _NOT_FOLLOWED = {
 class Checkpoint:
     """What a checkpoint says about summarising with it."""
 
-    KIND: ClassVar[str] = "BART or PROM, which decode by their generation config"  # for messages
+    KIND: ClassVar[str] = "BART, T5 or the like, which decode by their generation config"  # for messages
 
     generation: Mapping[str, Any]  # the settings that are not None
-    prefix: str  # goes before every text; PROM is trained with a space
+    prefix: str  # goes before every text; PROM is trained with a space, and T5 with "summarize: "
+    trained_length: int | None = None  # of the input, for a model that can read longer ones
 
     @classmethod
     def of(cls, info: ModelInfo) -> "Checkpoint | None":
         """None for a decoder-only model."""
-        return None if info.generation is None else cls(info.generation, info.prefix)
+        return None if info.generation is None else cls(info.generation, info.prefix, info.trained_length)
 
     def defaults(self, max_new_tokens: int | None) -> dict[str, Any]:
         """The generation config as our settings. Its `max_length` and `min_length` count the start token."""
@@ -60,8 +62,26 @@ class Checkpoint:
                 raise FaithsumError(f"the model's generation config sets `{name}`, which only `generate` can honour")
 
     def tokens(self, name: str) -> list[int]:
-        ids = self.generation.get(name, [])
-        return [ids] if isinstance(ids, int) else list(ids)
+        ids = self.generation.get(name)
+        return [ids] if isinstance(ids, int) else list(ids or ())
+
+    def start(self) -> list[int]:
+        """The decoder's first input."""
+        if not (start := self.tokens("decoder_start_token_id") or self.tokens("bos_token_id")):
+            raise FaithsumError("the model's config has no `decoder_start_token_id`")
+        return start
+
+
+def _frame(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The tokens that go before and after an encoder's text. mBART's include the text's language."""
+    probe = tokenizer.backend_tokenizer.encode("a")  # it has any padding that the caller's last use left on
+    ids = list(compress(probe.ids, probe.attention_mask))
+    added = list(compress(probe.special_tokens_mask, probe.attention_mask))
+    if any(added):
+        return ids[: added.index(0)], ids[len(ids) - added[::-1].index(0) :]
+    if tokenizer.eos_token_id is None:
+        raise FaithsumError("the tokenizer of an encoder-decoder model must have an end token")
+    return [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id], [tokenizer.eos_token_id]
 
 
 class BartRecipes(Recipes):
@@ -71,15 +91,17 @@ class BartRecipes(Recipes):
 
     def __init__(self, settings: Settings, context: MethodContext, checkpoint: Checkpoint) -> None:
         super().__init__(settings, context)
-        self._checkpoint, self._start = checkpoint, checkpoint.tokens("decoder_start_token_id")
-        if context.encoder.tokenizer.bos_token_id is None or context.encoder.tokenizer.eos_token_id is None:
-            raise FaithsumError("BART's tokenizer must have a start token and an end token")
+        self._checkpoint, self._start = checkpoint, checkpoint.start()
+        self._opening, self._closing = _frame(context.encoder.tokenizer)
+        self._answer_opening = checkpoint.tokens("forced_bos_token_id")[:1] or self._opening
+        # T5 reads past the length that it was trained on, and transformers' truncation cuts there.
+        self._most_tokens = (settings.long == "truncate" and checkpoint.trained_length) or self.context
 
     def fits(self, document: Document, reply: int | None) -> bool:
         return len(self._encoded(document.text).ids) <= self.room(reply)
 
     def room(self, reply: int | None) -> int:
-        return self.context - 2
+        return self._most_tokens - len(self._opening) - len(self._closing)
 
     def summarize(self, document: Document, result: Summary, pin_prompt: bool = False) -> Recipe[None]:
         settings = self.settings
@@ -113,46 +135,49 @@ class BartRecipes(Recipes):
     def _read(
         self, document: Document, summary: str, result: Summary, weights: Tensor, by_head: bool = False
     ) -> Recipe[tuple[Encoded, list[Range], Tensor]]:
-        (source, sentences), reply = self._source(document, result), self._encoded(summary)
+        (source, sentences), reply = self._source(document, result), self._reply(summary)
         # A dummy token at the end makes the summary's last token a query too.
-        answer = [self._encoder.tokenizer.bos_token_id, *reply.ids, 0]
+        answer = [*self._answer_opening, *reply.ids, 0]
         (mass,) = yield [Score(self._start, answer, Pooling(sentences, weights), source=source, by_head=by_head)]
-        return reply, sentences, mass[1:]
+        return reply, sentences, mass[len(self._answer_opening) :]
 
     def _ablate_summary(self, document: Document, summary: str, result: Summary) -> Recipe[tuple[Encoded, Scorer]]:
         if self.settings.source.masks_cache:
             name = self.settings.attribution
             raise FaithsumError(f"{name} needs a decoder-only model: use heads, attention or contextcite")
-        (_, sentences), reply = self._source(document, result), self._encoded(summary)
-        answer = [self._encoder.tokenizer.bos_token_id, *reply.ids]
+        (_, sentences), reply = self._source(document, result), self._reply(summary)
+        answer = [*self._answer_opening, *reply.ids]
         masks = contextcite.ablation_masks(len(sentences))
         unread = [False] * (len(document.spans) - len(sentences))
         sources = [self._wrapped(self._encoded(document.keeping([*mask, *unread]))) for mask in masks]
         log_odds = yield from contextcite.exact_log_odds(sources, lambda ids: Score(self._start, answer, source=ids))
-        return reply, partial(contextcite.sentence_scores, masks, log_odds[:, 1:])
+        return reply, partial(contextcite.sentence_scores, masks, log_odds[:, len(self._answer_opening) :])
 
     def _source(self, document: Document, result: Summary) -> tuple[list[int], list[Range]]:
         """The encoder's input, and the token range of each sentence that was not cut off."""
-        text, room = self._show(result, "positive", self._encoded(document.text)), self.context - 2
+        text = self._show(result, "positive", self._encoded(document.text))
+        most, room, shift = self._most_tokens, self.room(None), len(self._opening)
         if len(text.ids) > room:
-            length = f"{len(text.ids) + 2:,} tokens"
+            length = f"{len(text.ids) + most - room:,} tokens"
             if self.settings.long != "truncate":
                 raise FaithsumError(
-                    f"{TOO_LONG}: the document has {length} and the model reads {self.context:,}. "
+                    f"{TOO_LONG}: the document has {length} and the model reads {most:,}. "
                     "Set `long` to `chunk` to read it in parts, or to `truncate` to drop its end"
                 )
-            result.warnings.append(f"{INPUT_CUT} to the first {self.context:,} of its {length}")
-        sentences = [
-            (start + 1, min(end, room) + 1) for start, end in text.token_ranges(document.spans) if start < room
-        ]
-        if not sentences:
-            raise FaithsumError(f"the first {self.context:,} tokens of the document are only white space")
+            result.warnings.append(f"{INPUT_CUT} to the first {most:,} of its {length}")
+        ranges = text.token_ranges(document.spans)
+        if not (sentences := [(start + shift, min(end, room) + shift) for start, end in ranges if start < room]):
+            raise FaithsumError(f"the first {most:,} tokens of the document are only white space")
         return self._wrapped(text), sentences
 
-    def _encoded(self, text: str) -> Encoded:
+    def _reply(self, summary: str) -> Encoded:
+        """PROM's space goes before a summary too. A prefix that names the task, as T5's does, is for the source."""
         prefix = self._checkpoint.prefix
+        return self._encoded(summary, prefix if prefix.isspace() else "")
+
+    def _encoded(self, text: str, prefix: str | None = None) -> Encoded:
+        prefix = self._checkpoint.prefix if prefix is None else prefix
         return replace(self._encoder.encode_reply(prefix + text), message_start=len(prefix))
 
     def _wrapped(self, text: Encoded) -> list[int]:
-        tokenizer = self._encoder.tokenizer
-        return [tokenizer.bos_token_id, *text.ids[: self.context - 2], tokenizer.eos_token_id]
+        return [*self._opening, *text.ids[: self.room(None)], *self._closing]

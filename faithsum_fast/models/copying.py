@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from faithsum_fast.models.bart import Bart, cross_of
+from faithsum_fast.models.bart import Bart
 from faithsum_fast.models.base import ForwardBatch, Source
+from faithsum_fast.models.encoder_decoder import cross_of
 from faithsum_fast.models.layout import Layout
 from faithsum_fast.models.weights import Weights
 from faithsum_fast.ops.backend import upload
@@ -64,7 +65,7 @@ class Prom(Bart):
         source.for_copying = _Kept(sorted_ids, order, gate_terms, indicator)
 
     def forward(self, batch: ForwardBatch) -> Tensor:
-        cross, embedded = cross_of(batch), self._embedding(batch.tokens, batch.positions)
+        cross, embedded = cross_of(batch), self._decoder.embedding(batch.tokens, batch.positions)
         cross.key_weights = embedded.new_zeros(len(embedded), self.config.context)
         gate = embedded @ self._gate_input + self._gate_bias
         hidden = self._run_decoder(batch, embedded)

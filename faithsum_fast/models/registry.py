@@ -7,13 +7,16 @@ from faithsum_fast.models.bart import Bart
 from faithsum_fast.models.base import OwnModel
 from faithsum_fast.models.copying import Prom
 from faithsum_fast.models.llama import Llama
+from faithsum_fast.models.t5 import T5
 from faithsum_fast.models.weights import ModuleWeights, Weights, prepared_parts
 
 ARCHITECTURES: dict[str, type[OwnModel]] = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "smollm3"), Llama),
-    "bart": Bart,
+    **dict.fromkeys(("bart", "mbart", "pegasus"), Bart),
+    **dict.fromkeys(("t5", "mt5"), T5),
     "faithsum_prom": Prom,
 }
+RUNNABLE = "a decoder-only language model, BART, mBART, Pegasus or T5"  # for messages
 
 
 def architecture_of(config: Any) -> type[OwnModel] | None:

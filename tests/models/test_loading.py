@@ -223,7 +223,7 @@ def test_a_missing_shard_is_named(tmp_path, llama, tokenizer):
     ("family", "more", "cause"),
     [
         ("llama", {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantised models"),
-        ("t5", {}, "not decoder-only or BART"),
+        ("marian", {}, "not a decoder-only language model, BART"),
         ("mamba", {}, "recurrent|linear_attention"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
         ("gpt_oss", {"num_local_experts": 4}, "attention sinks"),
