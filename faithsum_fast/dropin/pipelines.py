@@ -2,68 +2,124 @@
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
+from types import GeneratorType
 from typing import Any
 
+import torch
+from torch.utils.data import Dataset, IterableDataset
+
+from faithsum_fast.dropin.pipeline_loading import LOADING, load_parts
 from faithsum_fast.errors import INPUT_CUT, FaithsumError
-from faithsum_fast.methods.settings import DEFAULT_MODEL, Settings
+from faithsum_fast.methods.bart import Checkpoint
+from faithsum_fast.methods.settings import Settings
 from faithsum_fast.methods.table import METHODS
-from faithsum_fast.models.loading import choose_device, load, load_tokenizer
+from faithsum_fast.models.info import ModelInfo
+from faithsum_fast.results.summary import Summary
 from faithsum_fast.summarizer import Summarizer
 
+Output = dict[str, Any]
+
 # The old call's arguments that hold with these values, since we do not sample.
-_FIXED: dict[str, Any] = {
-    "do_sample": False,
-    "num_return_sequences": 1,
-    "framework": "pt",
-    "use_fast": True,
-    "return_text": True,
-}
+_FIXED: dict[str, Any] = {"do_sample": False, "num_return_sequences": 1, "framework": "pt", "return_text": True}
+_SAMPLING = ("temperature", "top_k", "top_p")
+_WITHOUT_EFFECT = ("num_workers", "pad_token_id", "use_cache", "use_fast")
 _RENAMED = {"max_length": "max_new_tokens", "min_length": "min_new_tokens"}  # they bounded the summary alone
 _OWN = ("return_tensors", "truncation", "clean_up_tokenization_spaces")
 _KNOWN = {*(each.name for each in fields(Settings)), *_FIXED, *_RENAMED, *_OWN, "batch_size", "memory", "input_thread"}
 
 
 class SummarizationPipeline:
-    def __init__(self, model: Any, tokenizer: Any, defaults: dict[str, Any], quantize: str | None = None) -> None:
-        self.model, self.tokenizer = model, tokenizer
-        # BART's output begins with a start token, which the old lengths and token ids included.
-        self._start = [model.config.decoder_start_token_id] if model.config.is_encoder_decoder else []
-        self._summarizer, self._defaults = (
-            Summarizer(model, tokenizer, quantize),
-            _translated(defaults, len(self._start)),
-        )
+    task, framework = "summarization", "pt"
 
-    def __call__(self, documents: str | Iterable[str], **options: Any) -> list[dict[str, Any]]:
-        """One {"summary_text": ...} for each document, or {"summary_token_ids": ...} with `return_tensors`."""
+    def __init__(self, model: Any, tokenizer: Any, defaults: dict[str, Any], quantize: str | None = None) -> None:
+        self.model, self.tokenizer, self._summarizer = model, tokenizer, Summarizer(model, tokenizer, quantize)
+        # An encoder-decoder's output begins with a start token, which the old lengths and token ids included.
+        self._start = checkpoint.start() if (checkpoint := Checkpoint.of(ModelInfo.of(model, tokenizer))) else []
+        self._defaults = _translated(defaults, len(self._start))
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.model.dtype
+
+    torch_dtype = dtype
+
+    @property
+    def generation_config(self) -> Any:
+        return self.model.generation_config
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
+        """Writes the model and its tokenizer. `options` go to the model's `save_pretrained`."""
+        self.model.save_pretrained(save_directory, **options)
+        self.tokenizer.save_pretrained(save_directory)
+
+    def __call__(self, documents: str | Iterable[str] | Dataset[str], **options: Any) -> Any:
+        """A list with {"summary_text": ...} for each document, or {"summary_token_ids": ...} with `return_tensors`.
+
+        A generator or a torch data set is streamed: it gives a lazy iterable with a list of one for each document.
+        """
         options = self._defaults | _translated(options, len(self._start))
+        if isinstance(documents, GeneratorType | IterableDataset):
+            return ([output] for output in self._outputs(documents, options))
+        if isinstance(documents, Dataset):
+            return _Streamed(self, documents, options)
+        return list(self._outputs([documents] if isinstance(documents, str) else documents, options))
+
+    predict = transform = __call__  # scikit-learn's names
+
+    def _outputs(self, documents: Iterable[str], options: Mapping[str, Any]) -> Iterator[Output]:
+        options = dict(options)
         as_ids, truncation, clean_up = (options.pop(name, False) for name in _OWN)
-        options = {"long": "error" if truncation in (False, "do_not_truncate") else "truncate"} | options
-        # Only the text is returned, so nothing is spent on citations, or on calibrating BART for them.
+        options.setdefault("long", "error" if truncation in (False, "do_not_truncate") else "truncate")
+        # Only the text is returned, so nothing is spent on citations, or on calibrating an encoder-decoder for them.
         method = METHODS.get(str(options.get("method")))
-        options = {"citations": method is not None and method.repairs} | options
+        options.setdefault("citations", method is not None and method.repairs)
         if self._start:
             options.setdefault("attribution", "attention")
-        outputs: list[dict[str, Any]] = []
-        for result in self._summarizer.summarize([documents] if isinstance(documents, str) else documents, **options):
-            if result.error is not None:
-                raise FaithsumError(f"document {len(outputs)}: {result.error}")
-            for note in result.warnings:
-                if note.startswith(INPUT_CUT):
-                    warnings.warn(f"document {len(outputs)}: {note}", stacklevel=2)
-            text = self.tokenizer.clean_up_tokenization(str(result)) if clean_up else str(result)
-            outputs.append(
-                {"summary_token_ids": self._start + (result.token_ids or [])} if as_ids else {"summary_text": text}
-            )
-        return outputs
+        results = self._summarizer.summarize(documents, **options)
+        return (self._output(number, result, as_ids, clean_up) for number, result in enumerate(results))
+
+    def _output(self, number: int, result: Summary, as_ids: bool, clean_up: bool) -> Output:
+        if result.error is not None:
+            raise FaithsumError(f"document {number}: {result.error}")
+        for note in result.warnings:
+            if note.startswith(INPUT_CUT):
+                warnings.warn(f"document {number}: {note}", stacklevel=4)
+        ids, text = result.token_ids or [], str(result)
+        if as_ids:
+            return {"summary_token_ids": self._start + ids}
+        if self._start and self.tokenizer.clean_up_tokenization_spaces:  # the old pipeline overrode this
+            text = self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
+        return {"summary_text": self.tokenizer.clean_up_tokenization(text) if clean_up else text}
+
+
+class _Streamed:
+    """The results for a data set that is read by index. It has a length, for progress bars."""
+
+    def __init__(self, pipe: SummarizationPipeline, dataset: Any, options: Mapping[str, Any]) -> None:
+        self._pipe, self._dataset, self._options = pipe, dataset, options
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __iter__(self) -> Iterator[list[Output]]:
+        documents = (self._dataset[index] for index in range(len(self)))
+        return ([output] for output in self._pipe._outputs(documents, self._options))
 
 
 def _translated(options: dict[str, Any], start_tokens: int) -> dict[str, Any]:
-    given = {name: value for name, value in options.items() if value is not None}
+    given = {name: value for name, value in options.items() if value is not None and name not in _WITHOUT_EFFECT}
+    unused = [name for name in _SAMPLING if given.pop(name, None) is not None]
     for name, value in given.items():
         if name not in _KNOWN or value != _FIXED.get(name, value):
             raise FaithsumError(f"the summarization pipeline cannot honour `{name}={value!r}`")
+    for name in unused:
+        warnings.warn(f"`{name}` has no effect, since the summarization pipeline does not sample", stacklevel=3)
     renamed = {new: max(0, given.pop(old) - start_tokens) for old, new in _RENAMED.items() if old in given}
     return renamed | {name: value for name, value in given.items() if name not in _FIXED}
 
@@ -78,19 +134,13 @@ def pipeline(
     quantize: str | None = None,
     **options: Any,
 ) -> SummarizationPipeline:
-    """`model` and `tokenizer` are names, folders or loaded objects. `options` are defaults for every call."""
+    """`model` and `tokenizer` are names, folders or loaded objects.
+
+    `options` are transformers' arguments for loading them, and defaults for every call.
+    """
     if task != "summarization":
         raise FaithsumError(f"the only pipeline is `summarization`, not {task!r}")
-    if isinstance(device, int):
-        device = "cpu" if device < 0 else f"cuda:{device}"
-    dtype = dtype or torch_dtype
-    if model is None or isinstance(model, str | os.PathLike):
-        model, own_tokenizer = load(model or DEFAULT_MODEL, None if dtype == "auto" else dtype, device)
-        tokenizer = own_tokenizer if tokenizer is None else tokenizer
-    elif dtype is not None or (device is not None and choose_device(device).type != model.device.type):
-        raise FaithsumError("`dtype` and `device` apply to a model given by name: convert a loaded one with .to()")
-    elif tokenizer is None:
-        raise FaithsumError("a loaded model needs its `tokenizer`")
-    if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = load_tokenizer(tokenizer)
+    loading = {name: options.pop(name, None) for name in LOADING}
+    loading |= {"device": device, "dtype": dtype, "torch_dtype": torch_dtype}
+    model, tokenizer = load_parts(model, tokenizer, loading, options.pop("model_kwargs", None) or {})
     return SummarizationPipeline(model, tokenizer, options, quantize)
