@@ -23,6 +23,7 @@ from faithsum_fast.ops.products import at_least_eight_bits, product_of
 
 IMPLEMENTATION = "faithsum_fast"
 PROBE_TOKENS = 8
+MORE_PROBES = 11  # of other tokens, if the first disagrees
 _IRRELEVANT_ARGUMENTS = {"position_ids", "use_cache", "cache_position", "output_attentions", "output_router_logits"}
 _FEATURE_NAMES = {"s_aux": "attention sinks", "position_bias": "a position bias", "alibi": "ALiBi"}
 
@@ -136,7 +137,7 @@ class Adapter(Model):
         self._body, self._head = self._model.get_decoder(), self._model.get_output_embeddings()
         self._heads, self._given = config.num_attention_heads, ContextVar[Any]("hidden")
         self._tap_blocks(config.num_hidden_layers)
-        kv_heads, _, head_dim = self._probe(tokens, expected, config).shape
+        kv_heads, _, head_dim = self._check(model, tokens, expected, config).shape
         if quantize:  # only now, since rounding to 8 bits would magnify the small differences that the probe allows
             _pack(self._model, quantize)
         self.config = ModelConfig(
@@ -196,14 +197,33 @@ class Adapter(Model):
         self._body.forward = lambda *_, **__: given.get()
 
     @torch.inference_mode()
-    def _probe(self, tokens: Tensor, expected: Tensor, config: Any) -> Tensor:
-        """Checks the adapter against the model's own forward pass, and returns one layer's key cache.
+    def _check(self, model: Any, tokens: Tensor, expected: Tensor, config: Any) -> Tensor:
+        """Refuses a model whose own forward pass the adapter does not reproduce. Returns one layer's key cache.
+
+        Rounding can send a token to another expert. That spoils a row by chance, while a real fault spoils the same
+        row whatever its token, so each row has to agree in only one of several probes.
+        """
+        agreed, cache = self._probe(tokens, expected, config)
+        if agreed.all():
+            return cache
+        plain = _sharing_copy(model)
+        plain.set_attn_implementation("eager")
+        for shift in range(1, MORE_PROBES + 1):
+            others = (tokens + shift * 7 * PROBE_TOKENS) % config.vocab_size
+            agreed |= self._probe(others, plain(input_ids=others[None], use_cache=False).logits[0], config)[0]
+            if agreed.all():
+                return cache
+        raise FaithsumError("it mixes tokens outside attention (as recurrent layers do) or ignores positions")
+
+    def _probe(self, tokens: Tensor, expected: Tensor, config: Any) -> tuple[Tensor, Tensor]:
+        """Whether each row of two passes gives the expected logits, and one layer's key cache.
 
         The second pass repeats the last tokens alone, on the first one's cache. A model that carries state between
         tokens outside attention, or ignores position ids, fails it.
         """
         keys: list[Tensor] = []
         values: list[Tensor] = []
+        agreed = []
         kv_heads = getattr(config, "num_key_value_heads", None) or self._heads
         if getattr(config, "multi_query", False):
             kv_heads = 1
@@ -222,9 +242,8 @@ class Adapter(Model):
                 raise FaithsumError(f"its modules do not run on packed tokens ({error})") from error
             if len(keys) != config.num_hidden_layers:
                 raise FaithsumError(f"{config.num_hidden_layers} layers make {len(keys)} calls to AttentionInterface")
-            if not float((found.float() - expected[start:].float()).abs().max()) <= tolerance:
-                raise FaithsumError("it mixes tokens outside attention (as recurrent layers do) or ignores positions")
-        return keys[0]
+            agreed.append((found.float() - expected[start:].float()).abs().amax(1) <= tolerance)
+        return torch.cat(agreed), keys[0]
 
 
 def refuse_weightless(model: Any) -> None:

@@ -120,11 +120,30 @@ def test_a_model_that_mixes_tokens_outside_attention_fails_the_probe(monkeypatch
         prepare(model)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_rounding_that_changes_an_expert_is_no_fault(seed):
+    model = tiny_model("mixtral", torch.bfloat16)
+    torch.manual_seed(seed)
+    for matrix in (parameter for parameter in model.parameters() if parameter.ndim > 1):
+        matrix.normal_(std=0.2)
+    assert prepare(model).config.layers == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_that_reads_only_the_token_before_fails_the_probe(monkeypatch, dtype):
+    model = tiny_model("gemma", dtype)
+    mlp = type(model.model.layers[0].mlp)
+    forward = mlp.forward
+    monkeypatch.setattr(mlp, "forward", lambda self, x: forward(self, x + torch.cat([0 * x[:, :1], x[:, :-1]], 1)))
+    with pytest.raises(FaithsumError, match="mixes tokens outside attention"):
+        prepare(model)
+
+
 def test_folders_that_hold_no_usable_model(tmp_path, tokenizer):
     with pytest.raises(FaithsumError, match="cannot load the model"):
         Summarizer.from_pretrained(tmp_path)
-    AutoConfig.for_model("t5").save_pretrained(tmp_path)
-    with pytest.raises(FaithsumError, match="architecture t5 is not supported"):
+    AutoConfig.for_model("marian").save_pretrained(tmp_path)
+    with pytest.raises(FaithsumError, match="architecture marian is not supported"):
         Summarizer.from_pretrained(tmp_path)
     tiny_model("llama").model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
