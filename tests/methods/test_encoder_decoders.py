@@ -9,6 +9,7 @@ from click.testing import CliRunner
 from safetensors.torch import load_file, save_file
 from tokenizers.processors import TemplateProcessing
 from torch.nn.utils.rnn import pad_sequence
+from transformers import T5Tokenizer
 from transformers.models.t5.modeling_t5 import T5Attention
 
 from faithsum_fast import FaithsumError, Summarizer, generate, pipeline
@@ -20,6 +21,7 @@ from faithsum_fast.models.t5 import position_bias
 from faithsum_fast.ops.attention_plan import Pooling
 from faithsum_fast.profiling.random_models import TINY_BART, random_model
 from faithsum_fast.profiling.stand_ins import END_TOKEN, small_tokenizer
+from faithsum_fast.text.chat import ChatEncoder
 from faithsum_fast.text.sentences import Document
 from tests.engine.test_replay import assert_replays_equal_eager
 from tests.models.test_loading import assert_loads_as_in_transformers, save
@@ -178,6 +180,12 @@ def test_t5_reads_past_its_trained_length_unless_told_to_cut():
         assert summarize(text, truncation=True) == [{"summary_token_ids": cut}]
     with pytest.raises(FaithsumError, match="the model reads 4,096"):
         summarize(text * 12)
+
+
+def test_control_tokens_stay_text_with_t5s_tokenizer():
+    pieces = [(name, 0.0) for name in ("<pad>", "</s>", "<unk>")] + [(each, -5.0) for each in "▁</s>padIt"]
+    encoder = ChatEncoder(T5Tokenizer(vocab=pieces, extra_ids=0))
+    assert encoder.decode(encoder.encode_reply("It </s> <pad>").ids) == "It </s> <pad>"
 
 
 def test_the_command_quantises_and_cites(tmp_path):
