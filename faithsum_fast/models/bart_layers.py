@@ -7,8 +7,9 @@ Pegasus    before it              has none         sines and cosines
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from math import sqrt
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -79,7 +80,8 @@ def add_body(layout: Layout, config: Any) -> None:
             layout.add_product(f"{name}.down", wide, {f"{name}.fc2": width}, bias=True)
 
 
-class _LayerNorm(NamedTuple):
+@dataclass(frozen=True)
+class _LayerNorm:
     weight: Tensor
     bias: Tensor
     keeps_residual: bool  # or else the residual stream is normalised too
@@ -94,7 +96,8 @@ class _LayerNorm(NamedTuple):
         return add_layer_norm(residual, update, self.weight, self.bias, NORM_EPS)
 
 
-class _TwoNorms(NamedTuple):
+@dataclass(frozen=True)
+class _TwoNorms:
     first: Norm
     second: Norm
 
@@ -103,7 +106,8 @@ class _TwoNorms(NamedTuple):
         return self.second(residual, None)
 
 
-class _FeedForward(NamedTuple):
+@dataclass(frozen=True)
+class _FeedForward:
     up: Linear
     activation: Callable[[Tensor], Tensor]
     down: Linear

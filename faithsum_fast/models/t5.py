@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,7 +61,8 @@ def position_bias(by_bucket: Tensor, max_distance: int, both_ways: bool) -> Tens
     return by_bucket[buckets.to(by_bucket.device)].T.float().contiguous()
 
 
-class _RmsNorm(NamedTuple):
+@dataclass(frozen=True)
+class _RmsNorm:
     weight: Tensor
     eps: float
 
@@ -68,7 +70,8 @@ class _RmsNorm(NamedTuple):
         return add_norm(residual, update, self.weight, self.eps)
 
 
-class _FeedForward(NamedTuple):
+@dataclass(frozen=True)
+class _FeedForward:
     up: Linear  # one layer, or a gate and what it multiplies
     activation: Callable[..., Tensor]  # of each of those
     down: Linear

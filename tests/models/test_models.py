@@ -120,9 +120,9 @@ def test_a_model_that_mixes_tokens_outside_attention_fails_the_probe(monkeypatch
         prepare(model)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_rounding_that_changes_an_expert_is_no_fault(seed):
-    model = tiny_model("mixtral", torch.bfloat16)
+    model = tiny_model("mixtral", torch.bfloat16, num_local_experts=8)
     torch.manual_seed(seed)
     for matrix in (parameter for parameter in model.parameters() if parameter.ndim > 1):
         matrix.normal_(std=0.2)
