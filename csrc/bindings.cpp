@@ -59,6 +59,8 @@ void define_kernels(nb::class_<Kernels>& kernels) {
     using Args = GateArgs;
     define(kernels, "gated_silu", &Kernels::gated_silu, FIELD(gate), FIELD(up), FIELD(out), FIELD(rows), FIELD(width),
         FIELD(gate_stride), FIELD(up_stride));
+    define(kernels, "gated_gelu", &Kernels::gated_gelu, FIELD(gate), FIELD(up), FIELD(out), FIELD(rows), FIELD(width),
+        FIELD(gate_stride), FIELD(up_stride));
   }
   {
     using Args = AttentionArgs;

@@ -30,6 +30,7 @@ extern constexpr Kernels kernels = {
     FAITHSUM_BY_DTYPE(add_layer_norm),
     FAITHSUM_BY_DTYPE(rotate_and_store),
     FAITHSUM_BY_DTYPE(gated_silu),
+    FAITHSUM_BY_DTYPE(gated_gelu),
     FAITHSUM_BY_DTYPE(attention),
     FAITHSUM_BY_DTYPE(pick),
     FAITHSUM_BY_DTYPE(divergence),

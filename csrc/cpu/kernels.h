@@ -165,6 +165,7 @@ struct Kernels {
   void (*add_layer_norm)(Launch, const LayerNormArgs&);
   void (*rotate_and_store)(Launch, const RotaryArgs&);
   void (*gated_silu)(Launch, const GateArgs&);
+  void (*gated_gelu)(Launch, const GateArgs&);
   void (*attention)(Launch, const AttentionArgs&);
   void (*pick)(Launch, const PickArgs&);
   void (*divergence)(Launch, const DivergenceArgs&);

@@ -84,7 +84,8 @@ template <class T> void rotate_and_store(const RotaryArgs& a, int threads) {
   }
 }
 
-template <class T> void gated_silu(const GateArgs& a, int threads) {
+// Both activations are x·sigmoid(z). For SiLU z = x; for GELU's tanh form z = 2·sqrt(2/π)·(x + 0.044715·x³).
+template <class T, bool kGelu> void gated(const GateArgs& a, int threads) {
 #pragma omp parallel for num_threads(threads) if (a.rows >= kRowsWorthThreads)
   for (int64_t row = 0; row < a.rows; ++row) {
     const int64_t width = a.width;
@@ -93,9 +94,13 @@ template <class T> void gated_silu(const GateArgs& a, int threads) {
     T* out = static_cast<T*>(a.out) + row * width;
     for (int64_t i = 0; i < width; i += kLanes) {
       const Vec x = load(gate + i, width - i);
-      store(out + i, x * sigmoid(x) * load(up + i, width - i), width - i);
+      const Vec z = kGelu ? x * (1.5957691216f + 0.0713548163f * x * x) : x;
+      store(out + i, x * sigmoid(z) * load(up + i, width - i), width - i);
     }
   }
 }
+
+template <class T> void gated_silu(const GateArgs& a, int threads) { gated<T, false>(a, threads); }
+template <class T> void gated_gelu(const GateArgs& a, int threads) { gated<T, true>(a, threads); }
 
 }  // namespace faithsum::cpu::FAITHSUM_ISA

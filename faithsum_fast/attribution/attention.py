@@ -20,9 +20,10 @@ def head_weights(config: ModelConfig, layers: str) -> Tensor:
 def sentence_scores(mass: Tensor, sentences: Sequence[Range], tokens: Range) -> list[float]:
     """mass is [steps, sentences], row t from the query that predicted token t. `tokens` are those to explain.
 
-    A token counts where it is the query, which is the next row. So the last one generated never counts, and a
-    draft of one token is scored at the prompt's last position.
+    A token counts where it is the query, which is the next row. The last one generated has no such row, so when
+    it is the only one to explain, it is scored at the row that predicted it.
     """
-    rows = mass[tokens[0] + 1 : tokens[1] + 1] if len(mass) > 1 else mass
+    first = min(tokens[0] + 1, len(mass) - 1)
+    rows = mass[first : max(first, tokens[1]) + 1]
     lengths = torch.tensor([max(1, end - start) for start, end in sentences])
     return (rows.amax(0) / lengths).tolist()

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from faithsum_fast.models.bart_layers import DecoderBlock, Embedding, Encoder, Packed, add_body, block_names
+from faithsum_fast.models.bart_layers import SIDES, add_body, stack_of
 from faithsum_fast.models.base import context_of
 from faithsum_fast.models.layout import Layout
+from faithsum_fast.models.stack import Packed
 from faithsum_fast.models.weights import ModuleWeights, Weights, prepared_parts
 from faithsum_fast.ops.backend import upload
 from faithsum_fast.ops.linear import Linear
@@ -51,26 +52,22 @@ class BartClassifier:
 
     def __init__(self, config: Any, weights: Weights) -> None:
         self.config, self.device, self.weight_bytes = config, weights.device, weights.nbytes
-        self._encoder, self._embedding = Encoder(config, weights), Embedding(config, weights, "decoder")
-        self._decoder = [DecoderBlock(config, weights, name) for name in block_names(config, "decoder")]
-        self._heads, self._start = config.decoder_attention_heads, config.decoder_start_token_id
+        self._encoder, self._decoder = (stack_of(config, weights, side) for side in SIDES)
+        self._start = config.decoder_start_token_id
         self._dense, self._out = weights.products["dense"], weights.products["out"]
 
     def __call__(self, inputs: Inputs) -> Tensor:
         """Logits [texts, labels], from the last state of the decoder, which reads the tokens one place later."""
         texts = [each["input_ids"] for each in inputs]
-        states = self._encoder(texts)
-        packed = Packed([[self._start, *text[:-1]] for text in texts], self._heads, self._embedding)
-        residual, own, cross = packed.residual, packed.plan(causal=True), packed.plan(causal=False)
-        x = self._embedding.norm(residual, None)
-        for block in self._decoder:
-            query, key, value = block.query_key_value.each(x)
-            x = block.attention_norm(
-                residual, block.attention_out(packed.attend(query, key, value, own, block.softmax))
-            )
-            key, value = block.cross_key_value.each(states)
-            attended = packed.attend(block.cross_query(x), key, value, cross, block.softmax)
-            x = block.feed_forward(residual, block.cross_norm(residual, block.cross_out(attended)))
+        states, crosses = self._encoder.encode(texts), self._decoder.crosses
+        packed = Packed([[self._start, *text[:-1]] for text in texts], self._decoder)
+        own, cross = packed.plan(causal=True), packed.plan(causal=False)
+
+        def attend_source(layer: int, query: Tensor) -> Tensor:
+            key, value = crosses[layer].key_value.each(states)
+            return packed.attend(query, key, value, cross)
+
+        x = self._decoder.run(packed.residual, lambda _, q, k, v: packed.attend(q, k, v, own), attend_source)
         last = np.array([span.slot + span.length - 1 for span in packed.spans])
         return self._out(self._dense(x[upload(last, x.device)]).tanh())
 

@@ -7,6 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from faithsum_fast.models.bart_layers import computed_weights
+from faithsum_fast.models.t5 import trained_length
+
 SAMPLED_WEIGHTS = 512
 
 
@@ -18,6 +21,7 @@ class ModelInfo:
     generation: Mapping[str, Any] | None = None  # an encoder-decoder's generation settings that are not None
     prefix: str = ""  # goes before an encoder's text; PROM is trained with a space
     revision: str | None = None  # as the user asked for it
+    trained_length: int | None = None  # of the input, for an encoder that can read longer ones
 
     @classmethod
     def of(cls, model: Any, tokenizer: Any) -> "ModelInfo":
@@ -36,13 +40,15 @@ class ModelInfo:
         # Older checkpoints keep their settings for summarisation in the model's config.
         older = (getattr(config, "task_specific_params", None) or {}).get("summarization", {})
         own = {key: value for key, value in generation.items() if value is not None}
-        start = {"decoder_start_token_id": config.decoder_start_token_id}
-        return cls(*named, start | older | own, getattr(config, "prefix", None) or "")
+        start = {"decoder_start_token_id": getattr(config, "decoder_start_token_id", None)}
+        prefix = getattr(config, "prefix", None) or older.get("prefix") or ""
+        return cls(*named, start | older | own, prefix, trained_length=trained_length(config))
 
 
 def fingerprint(model: Any) -> str:
     """Names a transformers model by the signs of some of its weights, which no dtype changes and training does."""
-    return fingerprint_of_signs({sampled_signs(each.detach()) for each in model.parameters() if each.ndim > 1})
+    trained = (each for name, each in model.named_parameters() if name not in computed_weights(model.config))
+    return fingerprint_of_signs({sampled_signs(each.detach()) for each in trained if each.ndim > 1})
 
 
 def sampled_signs(matrix: Tensor) -> bytes:

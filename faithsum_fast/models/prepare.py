@@ -7,10 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from faithsum_fast.errors import FaithsumError
-from faithsum_fast.models.bart import is_bart
 from faithsum_fast.models.base import Model
 from faithsum_fast.models.loading import LORA_REFUSAL, QUANTISED_REFUSAL
-from faithsum_fast.models.registry import from_module
+from faithsum_fast.models.registry import RUNNABLE, architecture_of, from_module
 from faithsum_fast.ops.backend import DTYPE_CODES, backend_for
 from faithsum_fast.ops.linear import product_route
 
@@ -36,15 +35,14 @@ def _refuse_unsupported(model: Any) -> None:
         raise FaithsumError(LORA_REFUSAL)
     if getattr(model.config, "quantization_config", None):
         raise FaithsumError(QUANTISED_REFUSAL)
-    if (model.config.is_encoder_decoder and not is_bart(model.config)) or not model.can_generate():
-        raise FaithsumError(
-            f"the architecture {name} is not supported: it is not a decoder-only language model or BART"
-        )
+    if (model.config.is_encoder_decoder and not architecture_of(model.config)) or not model.can_generate():
+        raise FaithsumError(f"the architecture {name} is not supported: it is not {RUNNABLE}")
     for path, module in model.named_modules():
         _refuse_altered(path or name, module)
     for what, kinds in (
         ("devices", {parameter.device for parameter in model.parameters()}),
-        ("dtypes", {parameter.dtype for parameter in model.parameters()}),
+        # transformers keeps these layers of a float16 T5 in float32.
+        ("dtypes", {each.dtype for path, each in model.named_parameters() if ".DenseReluDense.wo." not in path}),
     ):
         if len(kinds) > 1:
             raise FaithsumError(f"the model's weights have several {what}: {', '.join(sorted(map(str, kinds)))}")

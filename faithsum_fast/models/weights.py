@@ -40,7 +40,7 @@ class ModuleWeights(WeightSource):
     def __init__(self, module: Any, consume: bool = False) -> None:
         """With `consume`, each matrix is given up as soon as it is packed, and the model is useless afterwards."""
         named = dict(module.named_parameters(remove_duplicate=False))
-        detached = {id(parameter): parameter.detach() for parameter in named.values()}
+        detached = {id(parameter): parameter.detach().to(module.dtype) for parameter in named.values()}
         self._tensors = {name: detached[id(parameter)] for name, parameter in named.items()}
         self._tensors |= {name: buffer.to(module.dtype) for name, buffer in module.named_buffers(recurse=False)}
         self.keeps_matrices, self._users = not consume, Counter(tensor.data_ptr() for tensor in self._tensors.values())

@@ -190,18 +190,31 @@ def gated_silu_twin(gate: Tensor, up: Tensor) -> Tensor:
 
 def gated_silu(gate: Tensor, up: Tensor) -> Tensor:
     """silu(gate)·up, both [rows, width]."""
+    return _run_gated("gated_silu", gated_silu_twin, gate, up)
+
+
+def gated_gelu_twin(gate: Tensor, up: Tensor) -> Tensor:
+    return (F.gelu(gate.float(), approximate="tanh") * up.float()).to(gate.dtype)
+
+
+def gated_gelu(gate: Tensor, up: Tensor) -> Tensor:
+    """gelu(gate)·up with GELU's tanh form, both [rows, width]."""
+    return _run_gated("gated_gelu", gated_gelu_twin, gate, up)
+
+
+def _run_gated(kernel: str, twin: Callable[[Tensor, Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
     (rows, width), dtype, device = gate.shape, float_dtype("gate", gate), gate.device
     require("gate", gate, (rows, width), dtype, device, strided=True)
     require("up", up, (rows, width), dtype, device, strided=True)
     backend = backend_for(device)
     if backend == TWIN:
-        return gated_silu_twin(gate, up)
+        return twin(gate, up)
     out = output_like(gate, (rows, width))
     if backend == TRITON:
-        triton_kernels("layer_steps").gated_silu(gate, up, out)
+        triton_kernels("layer_steps").gated(gate, up, out, kernel == "gated_gelu")
     else:
         run_native(
-            backend, "gated_silu", dtype,
+            backend, kernel, dtype,
             gate=gate, up=up, out=out, rows=rows, width=width, gate_stride=gate.stride(0), up_stride=up.stride(0),
         )  # fmt: skip
     return out

@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers
 
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.text.sentences import Range
@@ -165,6 +165,11 @@ class ChatEncoder:
         literal = self._copy()
         literal.add_special_tokens([AddedToken(token.content, special=True) for token in self._controls.values()])
         literal.encode_special_tokens = True
+        if isinstance(literal.model, models.Unigram):  # T5's kind has them as pieces too, so each is split apart
+            names = (token.content for token in self._controls.values())
+            starts = Regex("|".join(f"{re.escape(name[0])}(?={re.escape(name[1:])})" for name in names))
+            steps = [literal.pre_tokenizer, pre_tokenizers.Split(starts, "isolated")]
+            literal.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
         return literal
 
     def _tokenise(self, text: str, start: int, end: int, wrap: bool) -> tuple[list[int], list[Range]]:

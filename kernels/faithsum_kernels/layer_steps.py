@@ -110,17 +110,18 @@ def rotate_and_store(
 
 
 @triton.jit
-def _gated_silu(gate, up, out, width, gate_stride, up_stride, BLOCK: tl.constexpr):
+def _gated(gate, up, out, width, gate_stride, up_stride, GELU: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
     x = tl.load(gate + row * gate_stride + columns, inside, 0.0).to(tl.float32)
     y = tl.load(up + row * up_stride + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + row * width + columns, x * tl.sigmoid(x) * y, inside)
+    z = x * (1.5957691216 + 0.0713548163 * x * x) if GELU else x  # GELU's tanh form is x·sigmoid(z) too
+    tl.store(out + row * width + columns, x * tl.sigmoid(z) * y, inside)
 
 
-def gated_silu(gate: Tensor, up: Tensor, out: Tensor) -> None:
+def gated(gate: Tensor, up: Tensor, out: Tensor, gelu: bool) -> None:
     rows, width = out.shape
     block = min(2048, triton.next_power_of_2(width))
     grid = (rows, triton.cdiv(width, block))
-    launch.run(_gated_silu, grid, gate, up, out, width, gate.stride(0), up.stride(0), BLOCK=block, num_warps=4)
+    launch.run(_gated, grid, gate, up, out, width, gate.stride(0), up.stride(0), GELU=gelu, BLOCK=block, num_warps=4)

@@ -37,10 +37,11 @@ def test_rotate_and_store(device, dtype, heads, kv_heads, dim, normed):
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 3), (9, 2051)])
-def test_gated_silu(device, dtype, rows, width):
+def test_gated_activations(device, dtype, rows, width):
     gate, up = (3 * torch.randn(rows, 2 * width, device=device)).to(dtype).chunk(2, 1)
     gate[0, :2] = torch.tensor([-200.0, 0.0])
     assert_close(ops.gated_silu(gate, up), ops.gated_silu_twin(gate, up), dtype)
+    assert_close(ops.gated_gelu(gate, up), ops.gated_gelu_twin(gate, up), dtype)
 
 
 def test_a_slot_outside_the_cache_is_refused():
