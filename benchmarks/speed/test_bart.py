@@ -62,7 +62,8 @@ def ctranslate2(
 
     def loaded(dtype: str, settings: Settings) -> CTranslate2:
         ours = model_of("ours")
-        return CTranslate2(fixture("converted"), dtype, settings, tokenizer, ours.info, ours.model.config.context)
+        cut_at = ours.info.trained_length or ours.model.config.context
+        return CTranslate2(fixture("converted"), dtype, settings, tokenizer, ours.info, cut_at)
 
     def fastest(dtype: str) -> tuple[CTranslate2, str]:
         name, best = f"CTranslate2, {Path(option('bart')).name}, {dtype}", first_of(choices)

@@ -11,7 +11,7 @@ from benchmarks.peers.base import ALONE, Peer
 from benchmarks.peers.catalogue import PEER_SIDES
 from benchmarks.peers.llama_cpp import LlamaCpp
 from benchmarks.peers.missing import BINDING
-from benchmarks.quality.int8_error import exact_summaries, log_probabilities
+from benchmarks.quality.quantize_error import exact_summaries, log_probabilities
 from benchmarks.speed.conftest import Figures, in_every_mode, mode_of, name_of
 from faithsum_fast.engine.engine import Engine
 from faithsum_fast.models.pretrained import load_model

@@ -62,7 +62,7 @@ def add_body(layout: Layout, config: Any) -> None:
 
     tables = SHARED, "model.encoder.embed_tokens.weight", "model.decoder.embed_tokens.weight"
     for table in tables:
-        layout.add_tensor(table, config.vocab_size, width)
+        layout.add_table(table, config.vocab_size, width)
     if config.tie_word_embeddings:
         layout.tied = (*tables, *layout.tied)
     layout.buffers = (*layout.buffers, *computed_weights(config))
@@ -131,7 +131,7 @@ def _embedding(config: Any, weights: Weights, side: str) -> Embedding:
     elif not positions.any():  # the checkpoint left it out
         positions = _sinusoids(*positions.shape).float().to(positions)
     scale = sqrt(config.d_model) if config.scale_embedding else 1.0
-    return Embedding(weights.tensors[f"model.{side}.embed_tokens.weight"], scale, positions)
+    return Embedding(weights.table(f"model.{side}.embed_tokens.weight"), config.d_model, scale, positions)
 
 
 def stack_of(config: Any, weights: Weights, side: str) -> Stack:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from faithsum_fast.errors import FaithsumError
+from faithsum_fast.models.weights import Part, embedded
 from faithsum_fast.ops.attention import Softmax, prefill_attention
 from faithsum_fast.ops.attention_plan import AttentionPlan, Reader, Span
 from faithsum_fast.ops.backend import upload
@@ -57,18 +58,19 @@ def _activate(in_place: Callable[[Tensor], None], x: Tensor) -> Tensor:
 
 
 class Embedding(NamedTuple):
-    table: Tensor  # [vocabulary, hidden]
+    table: Part  # [vocabulary, hidden]
+    hidden: int
     scale: float = 1.0
     positions: Tensor | None = None  # [context, hidden]
 
     def __call__(self, tokens: Tensor, positions: Tensor) -> Tensor:
         """[rows, hidden] in fp32, before any norm."""
-        out = output_like(self.table, (len(tokens), self.table.shape[1]), torch.float32)
+        out = output_like(tokens, (len(tokens), self.hidden), torch.float32)
         perform(self._fill, tokens, positions, out)
         return out
 
     def _fill(self, tokens: Tensor, positions: Tensor, out: Tensor) -> None:
-        out.copy_(self.table.index_select(0, tokens)).mul_(self.scale)
+        out.copy_(embedded(self.table, tokens)).mul_(self.scale)
         if self.positions is not None:
             out += self.positions.index_select(0, positions)
 

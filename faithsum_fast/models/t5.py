@@ -118,7 +118,7 @@ def _stack_of(config: Any, weights: Weights, side: str) -> Stack:
         up, down = products[f"{dense}.up"], products[f"{dense}.down"]
         blocks.append(Block(*attention, cross, _FeedForward(up, _activation(config), down, next(norms))))
     bias = position_bias(tensors[_bias_name(side)], config.relative_attention_max_distance, side == "encoder")
-    embedding = Embedding(tensors[f"{side}.embed_tokens.weight"])
+    embedding = Embedding(weights.table(f"{side}.embed_tokens.weight"), config.d_model)
     return Stack(embedding, first_norm, blocks, config.num_heads, config.d_kv, Softmax(1.0, bias=bias))
 
 
@@ -143,7 +143,7 @@ class T5(EncoderDecoder):
             layout.add_product(f"{sublayer}.o", inner, {f"{sublayer}.{kind}.o": width}, bias=False)
 
         for table in tables:
-            layout.add_tensor(table, config.vocab_size, width)
+            layout.add_table(table, config.vocab_size, width)
         layout.add_product("head", width, {"lm_head": config.vocab_size}, bias=False, float_out=True)
         for side in SIDES:
             layout.add_tensor(_bias_name(side), config.relative_attention_num_buckets, config.num_heads)
