@@ -39,7 +39,7 @@ def read_vtt(stream: Stream, encoding: str) -> FileText:
     import webvtt
 
     source = text_of(whole(stream, limits.MOST_MARKUP_BYTES), encoding)
-    cues, lines = webvtt.from_string(source.lstrip()), []
+    cues, lines = webvtt.from_string(source.lstrip()).captions, []
     for cue in cues:
         times, voice = (cue.start_time.in_milliseconds() / 1000, cue.end_time.in_milliseconds() / 1000), None
         for part in (webvtt.Caption(text=[line]) for line in cue.lines):  # each line may have a voice of its own

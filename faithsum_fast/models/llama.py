@@ -131,9 +131,10 @@ class Llama(OwnModel):
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         reads = batch.reads
-        residual, update = output_like(self._norm, (len(batch.tokens), self.config.hidden), torch.float32), None
+        room, update = output_like(self._norm, (len(batch.tokens), self.config.hidden)), None
+        residual = output_like(room, room.shape, torch.float32)
         cos, sin = output_like(residual, (2, len(residual), len(self._frequencies)))
-        perform(self._embed, batch.tokens, batch.positions[:, None], residual, cos, sin)
+        perform(self._embed, batch.tokens, batch.positions[:, None], room, residual, cos, sin)
         rotations = {True: (cos, sin)}
         if not self._all_rotate:  # a layer with no rotary embedding turns its queries and keys by an angle of 0
             one, zero = output_like(cos, (2, *cos.shape))
@@ -159,9 +160,11 @@ class Llama(OwnModel):
             )
         return add_norm(residual, update, self._norm, self._eps)
 
-    def _embed(self, tokens: Tensor, positions: Tensor, residual: Tensor, cos: Tensor, sin: Tensor) -> None:
+    def _embed(
+        self, tokens: Tensor, positions: Tensor, room: Tensor, residual: Tensor, cos: Tensor, sin: Tensor
+    ) -> None:
         """From tokens [rows] and positions [rows, 1], fills `residual`, `cos` and `sin`."""
-        residual.copy_(embedded(self._embedding, tokens))
+        residual.copy_(embedded(self._embedding, tokens, room))
         angles = sin.copy_(positions).mul_(self._frequencies)
         torch.cos(angles, out=cos).mul_(self._rotary_scale)
         angles.sin_().mul_(self._rotary_scale)

@@ -88,12 +88,12 @@ def prepared_parts(
         yield from named(name, table, product_of((table, None), quantize=at_least_eight_bits(quantize)))
 
 
-def embedded(table: Part, tokens: Tensor) -> Tensor:
-    """The rows of an embedding table, [tokens, width], in the model's dtype or in fp32."""
+def embedded(table: Part, tokens: Tensor, room: Tensor | None = None) -> Tensor:
+    """The rows of an embedding table, [tokens, width], in fp32, or in the model's dtype and then in `room`."""
     if isinstance(table, QuantisedLinear):
         return table.weight_rows(tokens)
     assert isinstance(table, Tensor)
-    return table.index_select(0, tokens)
+    return torch.index_select(table, 0, tokens, out=room)
 
 
 class Weights:

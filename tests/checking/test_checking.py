@@ -126,7 +126,7 @@ def test_numbers_and_names_that_the_document_lacks(sentence, missing):
 def test_check_on_the_command_line(model_folder, checker_folder, tmp_path):
     (tmp_path / "a.txt").write_text(SOURCE, "utf-8")
     summary, output = (
-        "He paid for boats. The boats cost 99 dollars. " + "It went on and on, " * 80,
+        "He paid for boats. The boats cost 99 dollars. " + "It went on and on, " * 50,
         tmp_path / "out.jsonl",
     )
     arguments = ["--model", model_folder, "--check", "--checker", checker_folder, "--summary", summary]

@@ -167,7 +167,8 @@ def test_it_counts_in_the_budget(llama, drafts):
         drafting(model, draft).quota(memory=2**20)
 
 
-def test_the_keyword(llama, tokenizer, model_folder):
+def test_the_keyword(tokenizer, model_folder):
+    llama = tiny_model("llama")  # the shared one may have hooks of transformers' by now, which cannot be pickled
     options = {"max_new_tokens": 8, "repetition_penalty": 1.3}
     expected = Summarizer(llama, tokenizer).summarize(DOCUMENTS[0], **options)
     own = Summarizer.from_pretrained(model_folder, "float32", draft_model=model_folder)

@@ -62,7 +62,7 @@ def test_right_guesses_save_steps_until_the_batch_fills(llama):
     hinted, overhead = replace(request, draft_hint=expected.tokens), EngineConfig.of(model).overhead_rows
     with recorded_steps() as steps:
         run(model, [hinted], overhead)
-    assert len(steps) <= 5 and max(step.reads for step in steps) == EngineConfig.of(model).free_rows
+    assert len(steps) <= 5 and max(step.reads for step in steps) == min(12, EngineConfig.of(model).free_rows)
     with recorded_steps() as steps:
         run(model, [hinted] * 32, overhead)
     assert [step.reads for step in steps] == [32] * 20

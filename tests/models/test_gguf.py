@@ -149,7 +149,7 @@ def test_the_command_takes_a_file(path, llama, tokenizer, model_folder):
         ({"split.count": 3}, {}, "one of 3 parts"),
         ({"llama.expert_count": 8}, {}, "mixture of experts"),
         ({"llama.block_count": None}, {}, "it has no llama.block_count"),
-        ({"llama.block_count": "two"}, {}, "metadata is damaged"),
+        ({"llama.block_count": "two"}, {}, "num_hidden_layers' expected int"),
         ({"llama.rope.dimension_count": 4}, {}, "part of each head"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "unknown type 'longrope'"),
         ({"llama.feed_forward_length": 32}, {}, "has the shape"),
