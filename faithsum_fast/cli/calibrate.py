@@ -46,7 +46,7 @@ def calibrate(
 
         documents, source = None, input_from(files, options) if files or options["dataset"] else None
         if output is not None:
-            check_output(output, source.files if source else (), overwrite)
+            check_output(output, source.all_files if source else (), overwrite)
         if source is not None:
             documents = [document_of(row, source.columns) for row in islice(source, PASSAGES)]
         quiet_loading()

@@ -78,6 +78,7 @@ def input_options(command: Callable[..., Any]) -> Callable[..., Any]:
     options: list[Callable[..., Any]] = [
         click.argument("files", nargs=-1, type=click.Path(exists=True, allow_dash=True)),
         click.option("--input-format", type=click.Choice(FORMATS), help="[default: by the file's ending]"),
+        click.option("--plain-files", is_flag=True, help="Know only text, JSON, CSV and Parquet, by their endings."),
         click.option("--encoding", default="utf-8", show_default=True, help="Such as cp1252 or utf-16."),
         click.option("--dataset", metavar="NAME", help="A Hugging Face data set, on the hub or in a folder."),
         click.option("--subset", help="The data set's configuration."),
@@ -103,7 +104,8 @@ def input_from(
     from faithsum_fast.corpus.tables import DataSet
 
     columns, dataset = take_columns(dict(options) if keep_columns else options), name and DataSet(name, subset, split)
-    return Input(files, options.pop("input_format"), options.pop("encoding"), columns, dataset, usual_format)
+    input_format, encoding, plain_files = (options.pop(key) for key in ("input_format", "encoding", "plain_files"))
+    return Input(files, input_format, encoding, columns, dataset, usual_format, plain_files)
 
 
 def worker_options(command: Callable[..., Any]) -> Callable[..., Any]:

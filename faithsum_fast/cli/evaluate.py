@@ -78,7 +78,7 @@ def evaluate(
         from faithsum_fast.corpus.writing import check_output, open_output
 
         if output is not None:
-            check_output(output, source.files, overwrite)
+            check_output(output, source.all_files, overwrite)
         quiet_loading()
         ids, examples, origins = _read(source)
         by_default = click.get_current_context().get_parameter_source("metrics") is ParameterSource.DEFAULT

@@ -102,7 +102,7 @@ def _check_outputs(
 ) -> None:
     from faithsum_fast.corpus.writing import check_output
 
-    inputs = [*source.files, *filter(None, [heads])]
+    inputs = [*source.all_files, *filter(None, [heads])]
     if output:
         check_output(output, inputs, overwrite or resume, source.paths, "--resume or --overwrite")
     if html:

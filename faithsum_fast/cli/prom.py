@@ -58,7 +58,7 @@ def prepare(
     passages = pairs = failed = 0
     with refusals(), ExitStack() as stack:
         source = input_from(files, options)
-        check_output(output, source.files, overwrite, source.paths)
+        check_output(output, source.all_files, overwrite, source.paths)
         work, groups = (
             partial(pairs_of_each, sets, min_density),
             batches(read_passages(source, by_line), PASSAGES_AT_ONCE),

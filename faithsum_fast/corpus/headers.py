@@ -84,11 +84,21 @@ def _heads_columns(line: Line, lines: Sequence[Line], columns: Columns) -> bool:
     if sum(any(could_be(role, cell, columns) for cell in line.cells) for role in USUAL_NAMES) > 1:
         return True
     above = [other for other in lines if other.start < line.start]
-    if any(other.like_a_row and len(other.filled) >= len(line.filled) for other in above):
+    as_wide = [other for other in above if other.like_a_row and len(other.filled) >= len(line.filled)]
+    if not any(other.like_names for other in as_wide) and _stands_over_a_document(line, lines, columns):
+        return True
+    if as_wide:
         return False  # the table began earlier, so this is one of its rows
     if "document" in columns:
         return True
     return line.like_names if above else not any(map(_is_sentence, line.cells))
+
+
+def _stands_over_a_document(line: Line, lines: Sequence[Line], columns: Columns) -> bool:
+    """Whether the next row holds a sentence under the document's name. Under a mere value it would hold another."""
+    below = next((other for other in lines if other.start >= line.end and other.delimiter == line.delimiter), None)
+    pairs = zip(line.cells, below.cells, strict=False) if below and not line.like_prose else ()
+    return any(could_be("document", name, columns) and _is_sentence(cell) for name, cell in pairs)
 
 
 def _heads_one_column(line: Line, lines: Sequence[Line]) -> bool:

@@ -45,6 +45,7 @@ class Input:
     columns: Columns = field(default_factory=dict)
     dataset: tables.DataSet | None = None
     usual_format: str = "text"  # for standard input and unknown endings
+    plain_files: bool = False  # know only text, JSON, CSV and Parquet, and those only by their endings
 
     def __post_init__(self) -> None:
         try:
@@ -52,7 +53,8 @@ class Input:
         except LookupError:
             raise FaithsumError(f"unknown encoding {self.encoding!r}: try cp1252, utf-16 or latin-1") from None
         named = self.paths or [STANDARD_INPUT] * (self.dataset is None)
-        self.files = [file for path in named for file in (_files_in(path) if _is_plain_folder(path) else [path])]
+        listed = (_files_in(path, self.plain_files) if _is_plain_folder(path) else [path] for path in named)
+        self.files = [file for files in listed for file in files]
         self._found: dict[str, str | None] = {}  # the format that a file's opening shows
         self._pipes: dict[str, Any] = {}  # those whose opening has been looked at
         self._warned, self._warning = set[str](), Lock()
@@ -66,6 +68,12 @@ class Input:
             yield from ((path, row) for row in self.rows_of(path))
         if self.dataset is not None:
             yield from ((self.dataset.name, row) for row in self.dataset.rows())
+
+    @property
+    def all_files(self) -> list[str]:
+        """Those that no output may replace: `files`, and the files of a data set on disk."""
+        folders = [*filter(os.path.isdir, self.files), *([self.dataset.name] if self.dataset else [])]
+        return [*self.files, *(str(path) for folder in folders for path in Path(folder).rglob("*"))]
 
     @property
     def piped(self) -> bool:
@@ -85,8 +93,15 @@ class Input:
     def format_of(self, path: str) -> str:
         if os.path.isdir(path):
             return "saved data set"
-        named = self.input_format or format_by_ending(path)
-        return named or self._format_by_opening(path) or self.usual_format
+        named = self.input_format or format_by_ending(path, self.plain_files)
+        return named or (None if self.plain_files else self._format_by_opening(path)) or self.usual_format
+
+    def is_text(self, path: str) -> bool:
+        """Whether it is plain text by its content too. If it is refused, `rows_of` says why."""
+        if self.format_of(path) == "text":
+            with suppress(OSError, FaithsumError, UnicodeError), self._binary(path, keep=True) as stream:
+                return self._recognised(stream, "text") == "text"
+        return False
 
     def rows_of(self, path: str) -> Iterator[Item]:
         """A document is one row, with its path as `id`. An error that ends a file becomes its last row."""
@@ -96,7 +111,7 @@ class Input:
                 yield from tables.DataSet(path).rows()
                 return
             with self._binary(path) as stream:
-                kind = recognise(stream, kind, self.encoding, chosen=self.input_format is not None)
+                kind = self._recognised(stream, kind)
                 if is_document(kind):
                     yield self._document_row(stream, kind, name)
                 else:
@@ -108,6 +123,9 @@ class Input:
     def opened(self, path: str) -> Iterator[TextIO]:
         with self._binary(path) as stream, self._decoded(stream) as file:
             yield file
+
+    def _recognised(self, stream: Stream, expected: str) -> str:
+        return recognise(stream, expected, self.encoding, chosen=self.input_format is not None or self.plain_files)
 
     def _document_row(self, stream: Stream, kind: str, name: str) -> Item:
         text = read_document(stream, kind, self.encoding)
@@ -177,11 +195,11 @@ def _is_plain_folder(path: str) -> bool:
     return os.path.isdir(path) and not tables.is_saved_data_set(path)
 
 
-def _files_in(folder: str) -> list[str]:
+def _files_in(folder: str, plain: bool) -> list[str]:
     """The files of known formats at any depth, sorted by path. Hidden files and Office's locks are skipped."""
     found = sorted(path for path in Path(folder).rglob("*") if path.is_file())
     shown = [path for path in found if not any(part.startswith((".", "~$")) for part in path.relative_to(folder).parts)]
     shown = [path for path in shown if not (format_by_ending(path) == "html" and is_page(path))]  # our own output
-    if others := [path for path in shown if not format_by_ending(path)]:
+    if others := [path for path in shown if not format_by_ending(path, plain)]:
         _log.warning("Files of other kinds in %r are left out: %d, such as %r.", folder, len(others), others[0].name)
-    return [str(path) for path in shown if format_by_ending(path)]
+    return [str(path) for path in shown if format_by_ending(path, plain)]

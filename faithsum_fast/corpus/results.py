@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from faithsum_fast.corpus.checks import json_safe
-from faithsum_fast.corpus.resuming import Change, changes, completed, conflicts
+from faithsum_fast.corpus.resuming import Change, changes, completed, conflicts, reads_plain_files
 from faithsum_fast.corpus.writing import as_line, claimed
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.methods.rows import input_of
@@ -22,7 +22,8 @@ def settings_to_resume(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     stored: dict[str, Any] = {}
     if path.is_file():
         with path.open("rb") as lines, suppress(FaithsumError):  # `ResultFile.earlier` reports a bad line
-            stored = completed(_parsed(path, lines.readline(), 1).settings)
+            first = _parsed(path, lines.readline(), 1).settings
+            stored = completed(first) | ({"plain_files": True} if reads_plain_files(first) else {})
     _refuse(path, conflicts(stored, given))
     return stored
 

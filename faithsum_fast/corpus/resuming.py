@@ -28,6 +28,11 @@ def completed(stored: Mapping[str, Any]) -> dict[str, Any]:
     return {**stored, **{name: value for name, value in WHEN_ABSENT.items() if name not in stored}}
 
 
+def reads_plain_files(stored: Mapping[str, Any]) -> bool:
+    """Whether a result's own settings are from version 0.1.0, which knew no other files and recorded no splitter."""
+    return bool(stored) and "splitter" not in stored
+
+
 def changes(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[Change]:
     """Between two whole records of settings. `now` is compared as JSON would store it."""
     stored, now = completed(stored), json.loads(json.dumps(completed(now)))
@@ -43,5 +48,5 @@ def conflicts(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[Chang
 
 def stored_flags(stored: Mapping[str, Any]) -> dict[str, Any]:
     """The flags that choose the model and the input's columns. `Options.parse` takes the other settings itself."""
-    flags = {name: stored[name] for name in ("model", "revision", "dtype", "quantize") if name in stored}
+    flags = {name: stored[name] for name in ("model", "revision", "dtype", "quantize", "plain_files") if name in stored}
     return flags | {f"{role}_column": name for role, name in (stored.get("columns") or {}).items()}

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
+from itertools import chain
 from types import GeneratorType
 from typing import Any
 
@@ -65,7 +66,7 @@ class SummarizationPipeline:
         """
         options = self._defaults | _translated(options, len(self._start))
         if isinstance(documents, GeneratorType | IterableDataset):
-            return ([output] for output in self._outputs(documents, options))
+            return _OnePass(map(_ListOfOne.of, self._outputs(documents, options)))
         if isinstance(documents, Dataset):
             return _Streamed(self, documents, options)
         return list(self._outputs([documents] if isinstance(documents, str) else documents, options))
@@ -98,6 +99,35 @@ class SummarizationPipeline:
         return {"summary_text": self.tokenizer.clean_up_tokenization(text) if clean_up else text}
 
 
+class _ListOfOne(list[Output]):
+    """A streamed result. It also answers to its dict's keys, since version 0.1.0 gave the dict alone."""
+
+    @classmethod
+    def of(cls, output: Output) -> "_ListOfOne":
+        return cls([output])
+
+    def __getitem__(self, key: Any) -> Any:
+        return self[0][key] if isinstance(key, str) else super().__getitem__(key)
+
+
+class _OnePass:
+    """The results for a generator. Version 0.1.0 gave a list, so an index reads all that are left and keeps them."""
+
+    def __init__(self, results: Iterator[_ListOfOne]) -> None:
+        self._results = results
+        self._kept: list[_ListOfOne] = []
+
+    def __iter__(self) -> Iterator[_ListOfOne]:
+        return chain(self._kept, self._results)
+
+    def __next__(self) -> _ListOfOne:
+        return next(self._results)
+
+    def __getitem__(self, index: Any) -> Any:
+        self._kept += self._results
+        return self._kept[index]
+
+
 class _Streamed:
     """The results for a data set that is read by index. It has a length, for progress bars."""
 
@@ -109,7 +139,7 @@ class _Streamed:
 
     def __iter__(self) -> Iterator[list[Output]]:
         documents = (self._dataset[index] for index in range(len(self)))
-        return ([output] for output in self._pipe._outputs(documents, self._options))
+        return map(_ListOfOne.of, self._pipe._outputs(documents, self._options))
 
 
 def _translated(options: dict[str, Any], start_tokens: int) -> dict[str, Any]:

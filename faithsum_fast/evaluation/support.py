@@ -6,7 +6,7 @@ from itertools import chain
 from faithsum_fast.checking.support import Checker, Claim
 from faithsum_fast.evaluation.base import Example, Options, Scorer, Values
 from faithsum_fast.results.summary import SUPPORTED
-from faithsum_fast.text.sentences import Document
+from faithsum_fast.text.sentences import PUNKT, Document
 
 
 def load(options: Options) -> Scorer:
@@ -25,5 +25,5 @@ def load(options: Options) -> Scorer:
 
 def _claims(example: Example) -> list[Claim]:
     """The claims carry no citations, so that summaries with and without them are judged alike."""
-    document = Document.split(example.document)
-    return [Claim(sentence, document) for sentence in Document.split(example.summary).sentences]
+    document, summary = (Document.split(text, splitter=PUNKT) for text in (example.document, example.summary))
+    return [Claim(sentence, document) for sentence in summary.sentences]

@@ -16,11 +16,14 @@ DOCUMENTS = {
     ".vtt": "vtt",
 }
 COMPRESSED = (".gz", ".bz2", ".xz")
+PLAIN = (".txt", ".text", ".md", ".markdown", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 
-def format_by_ending(path: str | PurePath) -> str | None:
-    """`a.csv.gz` is CSV too."""
+def format_by_ending(path: str | PurePath, plain: bool = False) -> str | None:
+    """`a.csv.gz` is CSV too. With `plain`, only the endings in PLAIN are known."""
     name = PurePath(path)
+    if plain and name.suffix.lower() not in PLAIN:
+        return None
     ending = (PurePath(name.stem) if name.suffix.lower() in COMPRESSED else name).suffix.lower()
     return DOCUMENTS.get(ending) or TABLES.get(ending)
 

@@ -32,7 +32,7 @@ _AROUND_THE_TEXT = ", ".join(
         *(f".{name}, div#{name}" for name in _NAMES.split()),
     ]
 )
-_HIDDEN = '[hidden], [style*="display:none"], [style*="display: none"]'
+_HIDDEN = '[hidden]:not([hidden=until-found]), [style*="display:none"], [style*="display: none"]'
 _MAIN = "main, [role=main]"
 
 

@@ -12,6 +12,7 @@ from faithsum_fast.formats.pdf_paragraphs import pieces_of
 from faithsum_fast.formats.streams import Stream, whole
 
 SCANNED = 0.8  # the share of pages that are only pictures, from which a file is refused
+STAMP_CHARACTERS = 40  # a scanner's name or a date, on a picture of the page
 _NO_CHARACTER = re.compile("[\x00-\x08\x0e-\x1f\x7f-\x9f\ue000-\uf8ff\ufffd]")
 
 
@@ -24,7 +25,8 @@ def read_pdf(stream: Stream, encoding: str) -> FileText:
     body_size = max(sizes, key=sizes.__getitem__, default=0)
     bodies = without_headers(pages, body_size)
     pictures = [index + 1 for index, page in enumerate(pages) if page.has_picture and not bodies[index]]
-    if pictures and len(pictures) >= SCANNED * (len(pictures) + sum(map(bool, bodies))):
+    stamped = pages and all(page.has_picture for page in pages) and sizes.total() < STAMP_CHARACTERS * len(pages)
+    if stamped or (pictures and len(pictures) >= SCANNED * (len(pictures) + sum(map(bool, bodies)))):
         raise FaithsumError("it is a scanned PDF, with pictures of its pages in place of text: run OCR on it first")
     if not sizes:
         raise FaithsumError("it is a PDF with no text: if its letters are drawn as shapes, run OCR on it first")

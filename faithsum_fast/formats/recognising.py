@@ -20,7 +20,7 @@ _OTHER_MARKUP = {
     r"%!PS": "a PostScript file: convert it to PDF",
     r"<\?xml\s|<svg\s": "an XML file: save its text, or read the markup itself with --input-format text",
     r"\[Script Info\]": "a file of SubStation subtitles: save them as SRT or WebVTT",
-    r"(?s)(From:|MIME-Version:).*?multipart/related": "an MHTML or mail archive: save it as HTML, PDF or text",
+    r"(?i)([\w-]+:.*\n([ \t].*\n)*)*MIME-Version:": "an email or an MHTML archive: save it as HTML, PDF or text",
 }
 # By the ending or the media type that the library `filetype` gives.
 _OTHER_BINARY = {

@@ -50,8 +50,8 @@ def result_for(item: Any, default_id: Any, settings: dict[str, Any], fill: Fill)
         document = document_of(item if isinstance(item, Unreadable) else row, columns, by_line, splitter)
         result.spans = [list(span) for span in document.spans]
         result.locations = _locations(document)
-        result.warnings += document.text.warnings if isinstance(document.text, FileText) else ()
         yield from fill(document.tidied(by_line, splitter) if isinstance(document.text, FileText) else document, result)
+        result.warnings[:0] = document.text.warnings if isinstance(document.text, FileText) else ()
     except Exception as error:
         return Summary(result.id, result.input, result.settings, error=error_text(error))
     return result
@@ -101,6 +101,8 @@ def document_of(
             f"the row has no `document` or `sentences`; its fields are: {fields} (see --document-column)"
         )
     if isinstance(text, list | tuple) and all(isinstance(sentence, str) for sentence in text):
+        if len(row) > 1 and all(isinstance(value, list | tuple) and len(value) == len(text) for value in row.values()):
+            raise FaithsumError("this holds a table's columns, not one row: give a list of rows")
         text, sentences = None, text
     if text is not None and not isinstance(text, str):
         raise FaithsumError(f"the document must be text, not {type(text).__name__}")

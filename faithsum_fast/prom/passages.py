@@ -20,7 +20,7 @@ Passage = list[str] | FaithsumError  # its sentences, or why it could not be rea
 def read_passages(source: Input, by_line: bool) -> Iterator[Passage]:
     """In a text file, blank lines part the passages, or with `by_line` each line is one."""
     for path in source.files:
-        is_text = source.format_of(path) == "text"
+        is_text = source.is_text(path)
         yield from _paragraphs(source, path, by_line) if is_text else _rows(source.rows_of(path), path, source.columns)
     if source.dataset is not None:
         yield from _rows(source.dataset.rows(), source.dataset.name, source.columns)

@@ -131,3 +131,22 @@ def test_a_comparison_resumes_and_grows_with_its_own_settings(first, upgrade, tm
         assert rows_in(tmp_path / f"out/summaries/{name}.jsonl") == rows_in(tmp_path / f"whole/summaries/{name}.jsonl")
     assert (tmp_path / "out/comparison.json").read_text() == (tmp_path / "whole/comparison.json").read_text()
     assert "key_sentences was 3 and is now 1" in faithsum(f"{COMPARE} -o out {both} --key-sentences 1", 2)
+
+
+@pytest.mark.parametrize(
+    "command", ["summarize -o out.jsonl", f"{COMPARE} --methods plain -o out".replace("in.jsonl", "")]
+)
+def test_a_folder_goes_on_with_the_files_that_the_release_knew(model_folder, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(bootstrap, "RESAMPLES", 10)
+    (tmp_path / "in").mkdir()
+    for name in ("a.txt", "b.html", "c.txt"):
+        (tmp_path / "in" / name).write_text(f"It fell in {name}. Many fled.")
+    faithsum(f"{command} in --plain-files --splitter punkt --model {model_folder} --max-new-tokens 2")
+    path = next(tmp_path.glob("out*/summaries/plain.jsonl"), tmp_path / "out.jsonl")
+    rows = [json.loads(line) for line in path.read_bytes().splitlines()]
+    assert [row["id"] for row in rows] == ["in/a.txt", "in/c.txt"]
+    del rows[0]["settings"]["splitter"]
+    path.write_text(json.dumps(rows[0]) + "\n")
+    faithsum(f"{command} in" + " --resume" * command.startswith("summarize"))
+    assert [row["id"] for row in rows_in(path)] == ["in/a.txt", "in/c.txt"]

@@ -12,17 +12,20 @@ from itertools import product
 import openpyxl
 import pytest
 
-from faithsum_fast import Summarizer
+from faithsum_fast import FaithsumError, Summarizer
 from faithsum_fast.corpus import delimited, excel, json_rows
 from faithsum_fast.corpus.reading import Input
-from faithsum_fast.corpus.writing import as_line
+from faithsum_fast.corpus.tables import DataSet
+from faithsum_fast.corpus.writing import as_line, check_output
 from faithsum_fast.methods.rows import Unreadable
+from faithsum_fast.prom.passages import read_passages
 from tests.support import SAMPLES
 
 SAMPLE = [
     {"id": str(number), "document": json.loads(line)["document"][:900], "reference": "Café; “shut”, now."}
     for number, line in enumerate(SAMPLES.read_text("utf-8").splitlines()[:4])
 ]
+SHUT = "A storm shut the port."
 A, C = ({"id": name, "document": "A storm came. Ferries stopped."} for name in "ac")
 
 
@@ -139,6 +142,8 @@ def test_a_data_row_is_not_taken_for_the_header(read, content, columns):
         (",text\na,Storm\n", None, {"column 1": "a", "text": "Storm"}),
         ("Article, revised\ntitle,text\nA,Storm\n", None, {"title": "A", "text": "Storm"}),
         ('"First\nname",text\nAl,Storm\n', None, {"First\nname": "Al", "text": "Storm"}),
+        ("Exported,2024-05-03\nname,text\nAl,A storm shut the port.\n", None, {"name": "Al", "text": SHUT}),
+        ("Day when it was sent,text\n1,A storm shut the port.\n", None, {"Day when it was sent": "1", "text": SHUT}),
         ("2020,text\n1,Storm\n", None, {"2020": "1", "text": "Storm"}),
         ("Say what you saw there.,text\nA,B\n", "text", {"Say what you saw there.": "A", "text": "B"}),
     ],
@@ -302,3 +307,21 @@ def test_workbooks_that_are_refused(read, monkeypatch):
     assert "has over 3 rows" in read("a.xlsx", book)[-1]
     monkeypatch.setattr(excel, "MOST_BYTES", 10**6)
     assert_rows(read("a.xlsx", edited(book, b"<sheetData>", b"<sheetData>" + b" " * 10**6)), ["unpacks to over 1 MB"])
+
+
+def test_a_table_of_columns_is_not_one_document(llama, tokenizer):
+    with pytest.raises(FaithsumError, match="a table's columns, not one row"):
+        Summarizer(llama, tokenizer).summarize({"id": [1, 2], "article": [SHUT, SHUT]})
+
+
+def test_a_data_sets_files_count_as_input(tmp_path):
+    (tmp_path / "train.jsonl").write_text(as_line(A))
+    with pytest.raises(FaithsumError, match="also an input"):
+        check_output(tmp_path / "train.jsonl", Input([], dataset=DataSet(str(tmp_path))).all_files, overwrite=True)
+
+
+def test_passages_are_not_read_with_their_markup(tmp_path):
+    (tmp_path / "a.txt").write_text("<html><body><p>It fell.</p></body></html>")
+    (tmp_path / "b.rtf").write_text(r"{\rtf1 It fell.}")
+    page, refused = read_passages(Input([str(tmp_path / "a.txt"), str(tmp_path / "b.rtf")]), by_line=False)
+    assert page == ["It fell."] and "an RTF file" in str(refused)

@@ -42,6 +42,11 @@ def test_streamed_input_gives_a_list_for_each_document(summarize):
     assert summarize(tuple(TEXTS)) == summarize(iter(TEXTS)) == summarize(TEXTS)
 
 
+def test_a_generators_results_can_still_be_read_as_a_list_of_dicts(summarize):
+    results, expected = summarize(text for text in TEXTS), [output["summary_text"] for output in summarize(TEXTS)]
+    assert results[1]["summary_text"] == expected[1] and [output["summary_text"] for output in results] == expected
+
+
 def test_a_stream_gives_its_results_before_a_bad_document(summarize):
     outputs = summarize(text for text in (TEXTS[0], ""))
     assert next(outputs) == summarize(TEXTS[0])

@@ -63,6 +63,11 @@ def test_what_is_around_the_main_text_is_left_out(read, page):
     ]
 
 
+def test_a_collapsed_section_is_read(read):
+    page = "<p>It fell.</p><div hidden=until-found><p>Many fled.</p></div><p hidden>Loading.</p>"
+    assert sentences(read("a.html", page)) == ["It fell.", "Many fled."]
+
+
 def test_a_page_with_many_links(read):
     text = read("a.html", "<p>It <a href=a>fell</a>.<sup>1</sup><button>Share</button>" * 5000)
     assert text.split("\n\n") == ["It fell.¹"] * 5000
@@ -164,6 +169,7 @@ def test_a_file_is_read_as_what_it_is(read):
     [
         ("a.rtf", r"{\rtf1\ansi It fell.}", "an RTF file"),
         ("a.doc", r"{\rtf1\ansi It fell.}", "an RTF file"),
+        ("a.eml", "Received: by a\r\n\tfor b\r\nSubject: Storm\r\nMime-Version: 1.0\r\n\r\nSXQgZmVsbC4=", "an email"),
         ("a.xml", '<?xml version="1.0"?><a>It fell.</a>', "an XML file"),
         ("a.doc", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(600), "an old Office file"),
         ("a.docx", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(600), "an encrypted Office file"),

@@ -2,9 +2,10 @@ import random
 
 import pytest
 
-from faithsum_fast import FaithsumError
+from faithsum_fast import FaithsumError, Summarizer
 from faithsum_fast.formats import limits
 from tests.formats.support import PICTURE, line, lines, located, pdf, sentences, wrapped
+from tests.support import tiny_model
 
 WORDS = "the harbour council voted on new ferry routes after one long storm closed every northern pier".split()  # noqa: SIM905
 
@@ -82,6 +83,14 @@ def test_pages_that_are_pictures_are_named(read):
     assert text.warnings == ["these pages are pictures with no text, and were not read: 2"]
 
 
+def test_the_warning_outlasts_reading_in_parts(tokenizer, tmp_path):
+    page = lines([f"The harbour closed for {count} days after the storm." for count in range(40)])
+    (tmp_path / "a.pdf").write_bytes(pdf([page, PICTURE]))
+    summarizer = Summarizer(tiny_model("llama", max_position_embeddings=512), tokenizer)
+    result = summarizer.summarize(tmp_path / "a.pdf", "plain", max_new_tokens=2, citations=False)
+    assert result.parts and result.warnings[0].endswith("were not read: 2")
+
+
 PASSWORD = f"/Encrypt <</Filter /Standard /V 1 /R 2 /P -4 /O <{'ab' * 32}> /U <{'cd' * 32}>>> /ID [<01> <01>]"
 
 
@@ -90,6 +99,7 @@ PASSWORD = f"/Encrypt <</Filter /Standard /V 1 /R 2 /P -4 /O <{'ab' * 32}> /U <{
     [
         (pdf([PICTURE]), "a scanned PDF"),
         (pdf([PICTURE + line(f"Scanned copy, page {n}", 770) for n in range(1, 5)]), "a scanned PDF"),
+        (pdf([PICTURE + line("Scanned with a phone", 770)]), "a scanned PDF"),
         (pdf([""]), "a PDF with no text"),
         (pdf([line("It fell.", 100)], PASSWORD), "an encrypted PDF"),
         (pdf([line("It fell.", 100)])[:60], "a damaged PDF"),

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
-from faithsum_fast.corpus.resuming import Change, changes, completed, conflicts
+from faithsum_fast.corpus.resuming import Change, changes, completed, conflicts, reads_plain_files
 from faithsum_fast.corpus.writing import as_line, write_row
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.evaluation.comparison.variants import LEAD, Variant
@@ -132,11 +132,12 @@ class Earlier(NamedTuple):
         """Changes nothing, and refuses flags that contradict the folder."""
         shared = completed(_settings_in(path))
         files = (file for file in sorted(path.glob("summaries/*.jsonl")) if file.stem != LEAD.name)
-        results = {file.stem: completed(found) for file in files if (found := _result_settings(file))}
+        stored = {file.stem: found for file in files if (found := _result_settings(file))}
+        results = {name: completed(found) for name, found in stored.items()}
         if not results:
             return cls({}, {})
         _refuse(path, conflicts(shared, {**given, "model": located(given.get("model", shared["model"]))}))
-        return cls(shared, results)
+        return cls(shared | ({"plain_files": True} if any(map(reads_plain_files, stored.values())) else {}), results)
 
     def settings_of(self, variant: Variant) -> dict[str, Any]:
         """A new variant takes another's, since only result rows hold the heads and the lengths that were used."""
