@@ -19,8 +19,15 @@ def loaded(model: str, dtype: str) -> Any:
     return Summarizer.from_pretrained(model, dtype)
 
 
+@lru_cache(maxsize=1)
+def same_sentences(model: str, dtype: str) -> dict[str, str]:
+    """Other sentences would give other key sentences. Version 0.1.0 always splits with Punkt, and has no option."""
+    (result,) = loaded(model, dtype).summarize(["One sentence."], "plain", max_new_tokens=1, citations=False)
+    return {"splitter": "punkt"} if "splitter" in result.settings else {}
+
+
 def answer(model: str, dtype: str, calls: list[list[str]], options: dict[str, Any]) -> dict[str, Any]:
-    summarizer = loaded(model, dtype)
+    summarizer, options = loaded(model, dtype), options | same_sentences(model, dtype)
     if hasattr(summarizer, "clear_cache"):  # or a round would find the last round's documents already encoded
         summarizer.clear_cache()
     gc.collect()

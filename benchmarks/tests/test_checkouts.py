@@ -11,20 +11,22 @@ from types import SimpleNamespace
 
 class Summarizer:
     from_pretrained = classmethod(lambda cls, model, dtype: cls())
+    seen = set()
 
     def clear_cache(self):
         self.seen = set()
 
     def summarize(self, documents, method, **options):
         for text in documents:
-            yield SimpleNamespace(id=0, error="cached" if text in self.seen else None, token_ids=[{token}])
+            error = "cached" if text in self.seen else None
+            yield SimpleNamespace(id=0, error=error, token_ids=[{token}], settings={settings})
             self.seen.add(text)
 """
 
 
-def stand_in(folder, token="1", command=""):
+def stand_in(folder, token="1", command="", settings=()):
     (package := folder / "faithsum_fast").mkdir(parents=True)
-    (package / "__init__.py").write_text(STAND_IN.format(token=token))
+    (package / "__init__.py").write_text(STAND_IN.format(token=token, settings=settings))
     (package / "__main__.py").write_text(command)
     (package / "_C.any.so").touch()
     return folder
@@ -39,6 +41,13 @@ def test_tokens_are_compared_and_every_round_starts_with_no_cache(tmp_path, monk
     assert against_release.main([str(theirs), str(RELEASE / "stories.jsonl"), "--rounds", "2"]) == status
     table = capsys.readouterr().out
     assert f"| cad | {row}" in table and "\n| 32 | " in table and "\n| 1 | " in table
+
+
+def test_punkt_is_asked_of_a_version_only_if_it_has_the_option(tmp_path, monkeypatch):
+    ours = stand_in(tmp_path / "ours", "options.get('splitter') == 'punkt'", settings={"splitter": "sentencex"})
+    monkeypatch.setattr(against_release, "THIS_CHECKOUT", ours)
+    theirs = stand_in(tmp_path / "theirs", "'splitter' not in options")
+    assert against_release.main([str(theirs), str(RELEASE / "stories.jsonl"), "--rounds", "0"]) == 0
 
 
 def test_a_folder_with_no_build_is_refused(tmp_path, capsys):
