@@ -44,7 +44,8 @@ class Prom(Bart):
 
     def __init__(self, config: Any, weights: Weights) -> None:
         super().__init__(config, weights)
-        parameters = {name: value.float() for name, value in weights.tensors.items() if name.startswith("copy_")}
+        # Copied, since torch's products round by a vector's alignment, which in a mapped file can be any.
+        parameters = {name: x.float().clone() for name, x in weights.tensors.items() if name.startswith("copy_")}
         self._gate_context, self._gate_state, self._gate_input = parameters["copy_gate.weight"][0].chunk(3)
         self._gate_bias = parameters["copy_gate.bias"]
         self._probabilities = config.mixture == "probabilities"
