@@ -44,7 +44,7 @@ class Prom(Bart):
 
     def __init__(self, config: Any, weights: Weights) -> None:
         super().__init__(config, weights)
-        # Copied, since torch's products round by a vector's alignment, which in a mapped file can be any.
+        # Copied to align them. transformers can leave weights at any address, and torch's rounding depends on it.
         parameters = {name: x.float().clone() for name, x in weights.tensors.items() if name.startswith("copy_")}
         self._gate_context, self._gate_state, self._gate_input = parameters["copy_gate.weight"][0].chunk(3)
         self._gate_bias = parameters["copy_gate.bias"]
