@@ -13,7 +13,7 @@ from click.core import ParameterSource
 from faithsum_fast.corpus.formats import FORMATS
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.methods.settings import ATTENTION_LAYERS, DEFAULT_MODEL, LONG, Settings
-from faithsum_fast.results.columns import NAMEABLE, USUAL_NAMES, take_columns
+from faithsum_fast.results.columns import INPUT_ROLES, USUAL_NAMES, flag_of, take_columns
 from faithsum_fast.results.terminal import printable
 from faithsum_fast.text.prompts import STYLES
 from faithsum_fast.text.sentences import SPLITTERS
@@ -84,8 +84,8 @@ def input_options(command: Callable[..., Any]) -> Callable[..., Any]:
         click.option("--subset", help="The data set's configuration."),
         click.option("--split", help="The data set's split, if it has several."),
         *(
-            click.option(f"--{role}-column", metavar="NAME", help=f"[default: {', '.join(USUAL_NAMES[role])}]")
-            for role in NAMEABLE
+            click.option(flag_of(role), metavar="NAME", help=f"[default: {', '.join(USUAL_NAMES[role])}]")
+            for role in INPUT_ROLES
         ),
     ]
     return _decorated(command, options)

@@ -38,6 +38,9 @@ def _layers(text: str) -> str | list[int]:
 @click.option("--length-penalty", type=float, help="With BART or PROM.  [default: the model's]")
 @click.option("--no-repeat-ngram-size", type=int, help="With BART or PROM.  [default: the model's]")
 @click.option("--early-stopping/--no-early-stopping", default=None, help="With BART or PROM.  [default: the model's]")
+@click.option("--question-column", metavar="NAME", help="Each row's own question.  [default: question]")
+@click.option("--key-sentences-column", metavar="NAME", help="Each row's own key sentences, in place of attribution.")
+@click.option("--scores-column", metavar="NAME", help="Each row's own score for each of its sentences.")
 @shared_options
 def summarize(**options: Any) -> None:
     """Summarise text files, folders, JSON Lines, JSON, CSV, Parquet, a data set or standard input.

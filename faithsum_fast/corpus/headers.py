@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from faithsum_fast.errors import FaithsumError
-from faithsum_fast.results.columns import USUAL_NAMES, Columns, could_be
+from faithsum_fast.results.columns import Columns, could_be
 
 HEADER_WITHIN = 30  # lines at the top of a table that are searched for the header
 SENTENCE_WORDS = 5
+TELLING_ROLES = ("document", "sentences", "reference", "summary", "id")  # "question" is as often a cell's value
 
 
 class Line(NamedTuple):
@@ -81,7 +82,7 @@ def named(header: Sequence[str], cells: Sequence[str]) -> dict[str, str]:
 
 
 def _heads_columns(line: Line, lines: Sequence[Line], columns: Columns) -> bool:
-    if sum(any(could_be(role, cell, columns) for cell in line.cells) for role in USUAL_NAMES) > 1:
+    if sum(any(could_be(role, cell, columns) for cell in line.cells) for role in TELLING_ROLES) > 1:
         return True
     above = [other for other in lines if other.start < line.start]
     as_wide = [other for other in above if other.like_a_row and len(other.filled) >= len(line.filled)]

@@ -11,14 +11,24 @@ USUAL_NAMES = {
     "reference": ("reference", "highlights"),
     "summary": ("summary",),
     "id": ("id",),
+    "documents": ("documents",),
+    "question": ("question",),
+    "key_sentences": (),  # a data set's own `scores` would mean something else, so these are read only when named
+    "scores": (),
 }
-NAMEABLE = ("document", "reference", "summary", "id")
+INPUT_ROLES = ("document", "reference", "summary", "id")  # every command that reads rows has flags for these
+STEERING_ROLES = ("question", "key_sentences", "scores")  # only `summarize` has flags for these
+NAMEABLE = (*INPUT_ROLES, *STEERING_ROLES)
 
 Columns = Mapping[str, str]  # for some of NAMEABLE, the name that the user gave
 
 
 def _plain(name: Any) -> str:
     return str(name).strip().casefold()
+
+
+def flag_of(role: str) -> str:
+    return f"--{role.replace('_', '-')}-column"
 
 
 def take_columns(options: dict[str, Any]) -> dict[str, str]:
@@ -43,7 +53,7 @@ def field_of(row: Mapping[str, Any], role: str, columns: Columns | None = None) 
     if (exact := columns.get(role, role)) in found:
         return row[exact]
     if len(found) > 1:
-        flag = f": name one with --{role}-column" if role in NAMEABLE else ""
+        flag = f": name one with {flag_of(role)}" if role in NAMEABLE else ""
         raise FaithsumError(f"the {role} could be in `{found[0]}` or in `{found[1]}`{flag}")
     if role in columns and not any(could_be(role, name, columns) for name in row):
         raise FaithsumError(f"the row has no `{columns[role]}`; its fields are: {', '.join(map(str, row))}")

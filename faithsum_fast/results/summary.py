@@ -18,6 +18,7 @@ class Summary:
     settings: dict[str, Any] = field(repr=False)
     summary: str | None = None
     token_ids: list[int] | None = field(default=None, repr=False)
+    logprobs: list[float] | None = field(default=None, repr=False, kw_only=True)
     finish_reason: str | None = None
     draft: str | None = None
     spans: list[list[int]] | None = field(default=None, repr=False)

@@ -325,3 +325,8 @@ def test_passages_are_not_read_with_their_markup(tmp_path):
     (tmp_path / "b.rtf").write_text(r"{\rtf1 It fell.}")
     page, refused = read_passages(Input([str(tmp_path / "a.txt"), str(tmp_path / "b.rtf")]), by_line=False)
     assert page == ["It fell."] and "an RTF file" in str(refused)
+
+
+def test_a_cell_that_says_question_does_not_make_its_row_a_header(read):
+    rows = f"id,kind,source,body\n1,question,article,{SHUT}\n"
+    assert_rows(read("a.csv", rows), ["no header names"])
