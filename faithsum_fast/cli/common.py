@@ -122,6 +122,7 @@ def shared_options(command: Callable[..., Any]) -> Callable[..., Any]:
         click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Write a web page here."),
         click.option("--overwrite", is_flag=True, help="Replace existing output files."),
         click.option("--resume", is_flag=True, help="Go on after the rows that the output file has."),
+        click.option("--together", is_flag=True, help="Take all the inputs as the documents of one summary."),
         input_options,
         model_options,
         worker_options,

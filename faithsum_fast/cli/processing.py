@@ -34,6 +34,7 @@ def process(
     workers: int | None,
     ray_address: str | None,
     device: str | None,
+    together: bool,
     summary: str | None = None,
     **options: Any,
 ) -> None:
@@ -59,7 +60,7 @@ def process(
         keywords = {name: value for name, value in options.items() if name in given or name not in task.settings}
         spec = RunSpec(model, dtype, device, Options.parse(task, keywords, stored), revision, quantize, draft_model)
         _check_outputs(source, options["heads"], output, html, overwrite, resume)
-        rows, several = _rows(source, summary)
+        rows, several = _rows(source, together, summary)
         quiet_loading()
         run = stack.enter_context(spec.started(workers, ray_address))
         if html:  # first, so that a refusal leaves the results as they were
@@ -74,7 +75,7 @@ def process(
             outlets.append(stack.enter_context(page_writer(html)))
             for result in file.stored() if file and counts else ():
                 outlets[-1](result)
-        bar = stack.enter_context(progress("documents", source.count, counts.total()))
+        bar = stack.enter_context(progress("documents", (lambda: 1) if together else source.count, counts.total()))
         try:
             for result in run.results(rows, counts.total()):
                 for outlet in outlets:
@@ -115,11 +116,13 @@ def _may_replace(html: Path, overwrite: bool, resume: bool) -> bool:
     return overwrite or (resume and is_page(html))
 
 
-def _rows(source: Any, summary: str | None) -> tuple[Iterator[Any], bool]:
+def _rows(source: Any, together: bool, summary: str | None) -> tuple[Iterator[Any], bool]:
     """The input's rows, with --summary put into the only one, and whether there are several."""
-    rows = iter(source)
+    from faithsum_fast.methods.rows import as_one
+
+    rows = iter([as_one(source, source.columns)] if together else source)
     # A pipe's writer may wait for the first result before it sends a second row.
-    streamed = source.piped and summary is None and source.format_of(source.files[0]) != "text"
+    streamed = source.piped and not together and summary is None and source.format_of(source.files[0]) != "text"
     if not (first := list(islice(rows, 1 if streamed else 2))):
         raise FaithsumError("the input has no rows")
     if summary is not None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.formats import limits
 
-Location = dict[str, Any]  # what applies of `page`, `time` and `speaker`
+Location = dict[str, Any]  # what applies of `document`, `page`, `time` and `speaker`
 PARAGRAPH = "\n\n"  # a single line end could be taken for one that only wraps
 RAISED = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")  # or a note mark and an exponent would change the number before them
 

@@ -55,7 +55,7 @@ def _is_langchain(item: Any) -> bool:
 
 def _is_pandas_row(item: Any) -> bool:
     """A row of a DataFrame is a Series, as a column is, but its labels are the columns' names."""
-    names = (*USUAL_NAMES["document"], *USUAL_NAMES["sentences"])
+    names = (*USUAL_NAMES["document"], *USUAL_NAMES["sentences"], *USUAL_NAMES["documents"])
     return _is(item, "pandas", "Series") and any(str(label).casefold() in names for label in item.index)
 
 

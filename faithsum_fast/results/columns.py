@@ -12,6 +12,7 @@ USUAL_NAMES = {
     "summary": ("summary",),
     "id": ("id",),
     "documents": ("documents",),
+    "title": ("title",),  # of one of those
     "question": ("question",),
     "key_sentences": (),  # a data set's own `scores` would mean something else, so these are read only when named
     "scores": (),

@@ -21,6 +21,7 @@ class Summary:
     logprobs: list[float] | None = field(default=None, repr=False, kw_only=True)
     finish_reason: str | None = None
     draft: str | None = None
+    source: str | None = field(default=None, repr=False, kw_only=True)
     spans: list[list[int]] | None = field(default=None, repr=False)
     locations: list[dict[str, Any]] | None = field(default=None, repr=False, kw_only=True)
     scores: list[float] | None = field(default=None, repr=False)
@@ -54,6 +55,8 @@ class Summary:
 
 def source_of(result: Summary) -> str:
     """The text that its spans index."""
+    if result.source is not None:
+        return result.source
     document = field_of(result.input, "document", result.settings.get("columns"))
     document = field_of(result.input, "sentences") if document is None else document
     return document if isinstance(document, str) else " ".join(document)

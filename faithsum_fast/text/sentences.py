@@ -118,6 +118,18 @@ class Document:
         """Each is some sentences, and gets a line."""
         return cls("\n".join(map(" ".join, paragraphs)), cls.joined(list(chain(*paragraphs))).spans)
 
+    @classmethod
+    def under_headings(cls, headings: Sequence[str], documents: Sequence["Document"]) -> "Document":
+        """Several as one, with a blank line between them. A heading gets a line, and is no sentence."""
+        pieces, spans, length = list[str](), Spans(), 0
+        for heading, document in zip(headings, documents, strict=True):
+            pieces += ["\n\n" * bool(pieces) + f"{heading}\n", document.text]
+            length += len(pieces[-2])
+            for start, end in document.spans:
+                spans.append((length + start, length + end))
+            length += len(document.text)
+        return cls("".join(pieces), spans)
+
     def part(self, first: int, end: int) -> "Document":
         """These sentences and what lies between them."""
         shift, spans = self.spans[first][0], self.spans[first:end]
