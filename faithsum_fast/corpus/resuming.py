@@ -14,6 +14,17 @@ WHEN_ABSENT: dict[str, Any] = {
     "splitter": "punkt",
     "language": "en",
     "date": None,
+    "max_sentences": None,
+    "max_words": None,
+    "bullets": False,
+    "question": None,
+    "prompt": None,
+    "negative_prompt": None,
+    "system": None,
+    "temperature": 0.0,
+    "top_p": 1.0,
+    "seed": 0,
+    "logprobs": False,
 }
 
 

@@ -60,3 +60,11 @@ def source_of(result: Summary) -> str:
     document = field_of(result.input, "document", result.settings.get("columns"))
     document = field_of(result.input, "sentences") if document is None else document
     return document if isinstance(document, str) else " ".join(document)
+
+
+def question_of(result: Summary) -> str | None:
+    """The question that it answers, if any: the call's, or else its row's."""
+    question = result.settings.get("question")
+    if question is None and result.error is None:
+        question = field_of(result.input, "question", result.settings.get("columns"))
+    return question if isinstance(question, str) and question.strip() else None
