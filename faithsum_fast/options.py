@@ -7,6 +7,7 @@ from typing import Any
 from faithsum_fast.attribution.heads import Head, check_heads
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.kvcache.budget import Budget
+from faithsum_fast.methods.listener import Listener
 from faithsum_fast.methods.settings import Settings, check_count
 from faithsum_fast.methods.tasks import Task
 from faithsum_fast.results.columns import Columns, take_columns
@@ -26,6 +27,7 @@ class Options:
     memory: Budget
     speculate: bool
     input_thread: bool  # whether an iterator of rows may be read in a thread of its own
+    listener: Listener | None = None
 
     @classmethod
     def parse(cls, task: Task, keywords: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> "Options":

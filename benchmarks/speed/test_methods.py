@@ -78,7 +78,7 @@ def test_cost_over_plain(
 
         def draft(text: str, _: int) -> Recipe[list[int]]:
             prompt = encoder.encode(wording.base(text))
-            pooling = Pooling(prompt.token_ranges(split_sentences(text), wording.document_start), weights)
+            pooling = Pooling(prompt.token_ranges(split_sentences(text), len(wording.base(""))), weights)
             (result,) = yield [Generate(prompt.ids, **lengths, end_tokens=ends, pooling=pooling)]
             assert result.mass.sum() > 0
             return result.tokens

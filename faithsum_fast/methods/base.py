@@ -9,8 +9,10 @@ from torch import Tensor
 
 from faithsum_fast.attribution import attention, heads
 from faithsum_fast.attribution.heads import Head
-from faithsum_fast.checking.support import Checker, Claim, Verdict
-from faithsum_fast.engine.requests import Call, Generation, Recipe
+from faithsum_fast.checking.support import Checker, Verdict
+from faithsum_fast.engine.requests import Generation, Recipe
+from faithsum_fast.methods.checks import Checks
+from faithsum_fast.methods.listener import Listener
 from faithsum_fast.methods.settings import Settings
 from faithsum_fast.methods.tasks import summary_to_cite
 from faithsum_fast.models.base import ModelConfig
@@ -32,6 +34,7 @@ class MethodContext(NamedTuple):
     end_tokens: Collection[int]
     heads: Sequence[Head] | None = None
     checker: Checker | None = None
+    listener: Listener | None = None
 
 
 class Sentence(NamedTuple):
@@ -55,7 +58,7 @@ class Recipes(ABC):
 
     def __init__(self, settings: Settings, context: MethodContext) -> None:
         self.settings, self._encoder, self._end_tokens = settings, context.encoder, context.end_tokens
-        self.context, self._checker = context.config.context, context.checker
+        self.context, self._checks = context.config.context, Checks(settings, context)
         self._all_heads = attention.head_weights(context.config, settings.attention_layers)
         self._chosen_heads = (
             self._all_heads if context.heads is None else heads.head_weights(context.config, context.heads)
@@ -144,28 +147,12 @@ class Recipes(ABC):
             start += len(piece) + 1
         return sentences
 
-    def _check(
-        self, document: Document, sentences: Sequence[Sentence], known: dict[str, Verdict]
-    ) -> Recipe[list[Verdict]]:
-        """A verdict for each sentence. `known` caches them by text, so that no sentence is checked twice."""
-        assert self._checker is not None
-        if new := {each.text: Claim(each.text, document, each.sources) for each in sentences if each.text not in known}:
-            (verdicts,) = yield [Call(self._checker.verdicts, list(new.values()))]
-            known.update(zip(new, verdicts, strict=True))
-        return [known[each.text] for each in sentences]
-
     def _set_citations(
         self, document: Document, result: Summary, sentences: Sequence[Sentence], known: dict[str, Verdict]
     ) -> Recipe[None]:
         result.citations = [{"span": [s.start, s.start + len(s.text)], "sources": s.sources} for s in sentences]
-        if not self.settings.checks:
-            return
-        verdicts = yield from self._check(document, sentences, known)
-        for number, (citation, sentence, verdict) in enumerate(zip(result.citations, sentences, verdicts, strict=True)):
-            missing = [[sentence.start + first, sentence.start + last] for first, last in verdict.missing]
-            citation.update(support=verdict.support, missing=missing)
-            if verdict.cut:
-                result.warnings.append(f"sentence {number + 1} and its evidence were cut to fit the checker")
+        if self.settings.checks:
+            yield from self._checks.annotate(document, result, sentences, known)
 
     def _finish(self, result: Summary, final: Generation, summary: str, dropped_end: bool = False) -> None:
         result.summary, result.token_ids, result.finish_reason = summary, list(final.tokens), final.finish_reason

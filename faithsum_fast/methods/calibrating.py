@@ -77,7 +77,7 @@ def bundled_documents() -> list[Document]:
 def settings_for(config: ModelConfig) -> Settings:
     """For the passages' summaries: greedy, whatever the model's own generation config says."""
     new_tokens = min(SUMMARY_TOKENS, config.context // 6)
-    return Settings("plain", "attention", citations=False, max_new_tokens=new_tokens)
+    return Settings("plain", "attention", style="brief", citations=False, max_new_tokens=new_tokens)
 
 
 def passages_of(documents: Iterable[Document], encoder: ChatEncoder, context: int) -> list[Document]:

@@ -2,18 +2,20 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from faithsum_fast.engine.requests import Fork, Recipe
 from faithsum_fast.errors import INPUT_CUT, TOO_LONG, FaithsumError
-from faithsum_fast.methods.base import Recipes
+from faithsum_fast.methods.base import MethodContext, Recipes
 from faithsum_fast.methods.parts import Origin, Text, no_room
 from faithsum_fast.methods.rows import error_text
+from faithsum_fast.methods.settings import Settings
 from faithsum_fast.methods.tasks import Task
 from faithsum_fast.results.summary import Summary
-from faithsum_fast.text.chat import BLOCK, ChatEncoder
+from faithsum_fast.text.chat import BLOCK
 from faithsum_fast.text.overlap import Overlap, ranked, words_of
 from faithsum_fast.text.sentences import Document
 
@@ -23,7 +25,7 @@ MOST_CHARACTERS_A_TOKEN = 64  # a text with more characters than this for each t
 ENOUGH_CONTEXTS = 4  # sentences that have this many contexts' tokens one by one cannot fit together
 
 # The fields of a result that hold no sentence index, and so are copied from the last pass as they are.
-_BROUGHT_BACK = ("summary", "token_ids", "finish_reason", "draft", "copy_gates", "prompts", "warnings")
+_BROUGHT_BACK = ("summary", "token_ids", "finish_reason", "draft", "copy_gates", "logprobs", "prompts", "warnings")
 
 
 class _Note(NamedTuple):
@@ -36,11 +38,15 @@ class _Note(NamedTuple):
 class LongDocumentHandler:
     """Runs a task on a document of any length. One that does not fit is read in parts, cut or refused, by `long`."""
 
-    def __init__(self, task: Task, recipes: Recipes, unchecked: Recipes, encoder: ChatEncoder) -> None:
-        """Parts are read by the `unchecked` recipes. The check comes last, and reads the user's whole document."""
-        self._task, self._recipes, self._encoder = task, recipes, encoder
-        self._fill, self._fill_part = task.fill(recipes), task.fill(unchecked)
-        self._repeated_sentences = task.repeated_sentences(recipes)
+    def __init__(
+        self, task: Task, settings: Settings, context: MethodContext, make: Callable[[Settings, MethodContext], Recipes]
+    ) -> None:
+        """Parts and notes are read unchecked. The check comes last, and reads the user's whole document."""
+        self._task, self._recipes, self._encoder = task, make(settings, context), context.encoder
+        unchecked, self._listener = replace(settings, check=False), context.listener
+        self._fill, self._fill_last = task.fill(self._recipes), task.fill(make(unchecked, context))
+        self._fill_part = task.fill(make(unchecked, context._replace(listener=None)))
+        self._repeated_sentences = task.repeated_sentences(self._recipes)
 
     def fill(self, document: Document, result: Summary) -> Recipe[None]:
         recipes, mode = self._recipes, self._recipes.settings.long
@@ -72,7 +78,7 @@ class LongDocumentHandler:
     def _fill_from(self, read: Document, origins: Sequence[Origin], whole: Document, result: Summary) -> Recipe[None]:
         """Fills in the result for a whole document from a shorter text that stands for it."""
         final = _like(result)
-        yield from self._fill_part(read, final)
+        yield from self._fill_last(read, final)
         self._bring_back(final, origins, result, len(whole.spans))
         yield from self._recipes.check_again(whole, result)
 

@@ -18,8 +18,10 @@ from faithsum_fast.engine.requests import Recipe
 from faithsum_fast.engine.threads import Guard
 from faithsum_fast.kvcache.budget import Budget
 from faithsum_fast.methods import calibrating
+from faithsum_fast.methods.answers import AnswerRecipes
 from faithsum_fast.methods.bart import BartRecipes, Checkpoint
 from faithsum_fast.methods.base import MethodContext, Recipes
+from faithsum_fast.methods.changes import Changes
 from faithsum_fast.methods.determinism import require_determinism
 from faithsum_fast.methods.long import LongDocumentHandler
 from faithsum_fast.methods.prompted import PromptedRecipes
@@ -34,6 +36,7 @@ from faithsum_fast.options import Options
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.chat import ChatEncoder
 from faithsum_fast.text.sentences import Document
+from faithsum_fast.text.templates import Template
 
 
 class PreparedMethod(NamedTuple):
@@ -96,7 +99,7 @@ class Preparer:
             calibrate = partial(self.calibrate, engine, info, None, memory)
             record["heads"] = options.heads or self._calibrations.find(info, settings.heads, calibrate).heads
         encoder = self.encoder.on_date(settings.date)
-        context = MethodContext(encoder, model.config, info.end_tokens, record.get("heads"), checker)
+        context = MethodContext(encoder, model.config, info.end_tokens, record.get("heads"), checker, options.listener)
         fill = _fill(options.task, settings, context, info)
         quota = engine.quota(options.batch_size, memory, options.speculate, settings.max_new_tokens)
         return PreparedMethod(engine, record, fill, quota, options.input_thread)
@@ -125,30 +128,33 @@ def _settle(options: Options, info: ModelInfo) -> tuple[Settings, dict[str, Any]
     task = options.task
     if (checkpoint := Checkpoint.of(info)) is None:
         options.refuse(BART_OPTIONS, "a decoder-only model")
-        settings = options.with_defaults({})
+        settings = options.with_defaults({"max_new_tokens": options.settings.default_new_tokens})
         return settings, settings.record(task.settings, BART_OPTIONS), task.needs_calibration(settings)
     options.refuse(PROMPT_OPTIONS, checkpoint.KIND)
+    if own := [role for role in ("key_sentences", "scores", "question") if role in options.columns]:
+        raise FaithsumError(f"`{own[0]}_column` does not apply to {checkpoint.KIND}")
     task.check_checkpoint(options.settings, checkpoint)
     limit = options.settings.max_new_tokens if "max_new_tokens" in options.given else None
-    settings = options.with_defaults(checkpoint.defaults(limit))
+    settings = options.with_defaults(checkpoint.defaults(limit) | {"style": "brief"})  # which sets no length of its own
     return settings, settings.record(task.settings, PROMPT_OPTIONS), settings.source.calibrated
 
 
 def _fill(task: Task, settings: Settings, context: MethodContext, info: ModelInfo) -> Fill:
-    """Room is kept in a prompt for every key sentence, so a document asks for no more of them than it has."""
+    """A document can change a few settings. Those that agree on them share one handler."""
 
-    @lru_cache(8)
-    def handler(key_sentences: int) -> LongDocumentHandler:
-        own = replace(settings, key_sentences=key_sentences)
-        recipes, unchecked = (_recipes(each, context, info) for each in (own, replace(own, check=False)))
-        return LongDocumentHandler(task, recipes, unchecked, context.encoder)
+    @lru_cache(16)
+    def handler(changes: Changes) -> LongDocumentHandler:
+        own = changes.applied_to(settings)
+        system = own.system and Template(own.system, own.question).filled().text
+        steered = context._replace(encoder=context.encoder.with_system(system))
+        return LongDocumentHandler(task, own, steered, partial(_recipes, info=info))
 
     most = min(settings.key_sentences, context.config.context)
-    handler(most)  # refuses settings that the model cannot follow, before any row is read
+    # Refuses settings that the model cannot follow, before any row is read.
+    handler(Changes(most, settings.max_sentences, settings.question))
 
     def fill(document: Document, result: Summary) -> Recipe[None]:
-        # Up to the default number, all documents share one handler and one wording.
-        return handler(min(most, max(len(document.spans), Settings.key_sentences))).fill(document, result)
+        return handler(Changes.of(settings, most, document, result)).fill(document, result)
 
     return fill
 
@@ -156,4 +162,6 @@ def _fill(task: Task, settings: Settings, context: MethodContext, info: ModelInf
 def _recipes(settings: Settings, context: MethodContext, info: ModelInfo) -> Recipes:
     if (checkpoint := Checkpoint.of(info)) is not None:
         return BartRecipes(settings, context, checkpoint)
+    if settings.question is not None and settings.sizes_itself and not settings.needs_question:
+        return AnswerRecipes(settings, context)
     return (VerifiedRecipes if settings.decoding.repairs else PromptedRecipes)(settings, context)

@@ -12,7 +12,9 @@ from faithsum_fast.checking.support import Verdict
 from faithsum_fast.engine.requests import Generate, Generation, Recipe, Rule, Score
 from faithsum_fast.methods.base import MethodContext, Recipes, Scorer, Sentence
 from faithsum_fast.methods.dola import candidate_layers
+from faithsum_fast.methods.keys import Keys, checked_keys, checked_scores, covering, given, reads_draft, scores_from
 from faithsum_fast.methods.settings import Settings
+from faithsum_fast.methods.stopping import Stop
 from faithsum_fast.methods.table import PLAIN, Contrast
 from faithsum_fast.ops.attention_plan import Pooling
 from faithsum_fast.results.summary import Summary
@@ -23,7 +25,9 @@ from faithsum_fast.text.sentences import Document, Range
 
 
 def _rule(settings: Settings, dola_layers: tuple[int, ...]) -> Rule:
-    fixed = Rule(settings.alpha, penalty=settings.repetition_penalty)
+    fixed = Rule(
+        settings.alpha, penalty=settings.repetition_penalty, temperature=settings.temperature, top_p=settings.top_p
+    )
     return {
         Contrast.FIXED: fixed,
         Contrast.ADAPTIVE: replace(fixed, alpha=settings.alpha_floor, adaptive=True),
@@ -37,6 +41,8 @@ class PromptedRecipes(Recipes):
     def __init__(self, settings: Settings, context: MethodContext) -> None:
         super().__init__(settings, context)
         self._wording, self._method = settings.wording, settings.decoding
+        self._spreads_keys = settings.sizes_itself
+        self._length, self._listener = settings.length, context.listener
         self._rule = _rule(settings, candidate_layers(settings.dola_layers, context.config))
         self.repeated_sentences = self._method.repeated_sentences(settings.key_sentences)
 
@@ -62,33 +68,35 @@ class PromptedRecipes(Recipes):
     def _longest_frame(self) -> int:
         """The most tokens that a prompt has besides the document and its repeated sentences."""
         count, wording = self.repeated_sentences, self._wording
-        if not count:
-            return self._bare_tokens + SEAM_TOKENS
-        frame = len(self._encoder.encode(wording.focus_after("", [""] * count).text).ids) + SEAM_TOKENS * (1 + count)
+        messages = [*self._messages(Document("", []), [""] * count), wording.base_message("")]
+        messages += [wording.focus_after("", [""] * count)] * bool(count)
+        frame = max(len(self._encoder.encode(each.text).ids) for each in messages if each) + SEAM_TOKENS * (1 + count)
         if self.settings.source.quotes and self._method.drafts:
             listing = min(generative.NEW_TOKENS, self.context // 4)
             return max(frame, len(self._encoder.encode(wording.extraction("", count)).ids)) + listing
         return frame
 
     def summarize(self, document: Document, result: Summary, pin_prompt: bool = False) -> Recipe[None]:
-        points: list[str] = []
-        draft: list[int] = []
-        if self._method.drafts:
-            find = self._extract if self.settings.source.quotes else self._draft
-            points, draft = yield from find(document, result)
-        positive, negative = self._messages(document, points)
+        keys = (yield from self._find_keys(document, result)) if self._method.drafts else Keys([], [])
+        final = yield from self._write(document, result, keys, pin_prompt)
+        yield from self._end(document, result, final, {})
+
+    def _write(self, document: Document, result: Summary, keys: Keys, pin_prompt: bool = False) -> Recipe[Generation]:
+        """The final pass. Its mass is [tokens, source sentences]."""
+        positive, negative = self._messages(document, keys.points)
         prompt = self._prompt(result, "positive", positive)
-        negative_ids = None if negative is None else self._prompt(result, "negative", negative).ids
         # With no key sentences this is the plain method, which the paper does not penalise.
-        unpenalised = self.settings.preset == "paper" and self._method.drafts and not points
-        rule = Rule() if unpenalised else self._rule
+        unpenalised = self.settings.preset == "paper" and self._method.drafts and not keys.points
         request = replace(
-            self._request(prompt), negative=negative_ids, rule=rule, draft_hint=draft, pin_prompt=pin_prompt
+            self._final_request(prompt, result),
+            negative=None if negative is None else self._prompt(result, "negative", negative).ids,
+            rule=replace(self._rule, penalty=1.0) if unpenalised else self._rule,
+            draft_hint=keys.draft,
+            pin_prompt=pin_prompt,
         )
-        sources = [quote["source"] for quote in result.quotes] if result.quotes else result.key_sentences or []
-        request, by_source = self._citing(request, prompt, positive, document, sources)
+        request, by_source = self._citing(request, prompt, positive, document, keys.sources)
         (final,) = yield [request]
-        yield from self._end(document, result, by_source(final), {})
+        return by_source(final)
 
     def _citing(
         self, request: Generate, prompt: Encoded, message: Message, document: Document, sources: Sequence[int | None]
@@ -132,24 +140,64 @@ class PromptedRecipes(Recipes):
         negative = method.negative and method.negative.write(self._wording, document, points)
         return method.positive.write(self._wording, document, points), negative
 
-    def _draft(self, document: Document, result: Summary) -> Recipe[tuple[list[str], list[int]]]:
-        """Writes a plain summary and scores the source sentences for it. Returns the key sentences and its tokens."""
+    def _find_keys(self, document: Document, result: Summary) -> Recipe[Keys]:
+        """The user's own key sentences or scores win over the attribution source."""
+        function, sentences = self.settings.attribution, document.sentences
+        if (listed := given(result, "key_sentences")) is not None:
+            return self._quoted(result, checked_keys(listed, sentences, "the column of key sentences"))
+        if (scores := given(result, "scores")) is not None:
+            return self._scored(document, result, checked_scores(scores, len(sentences), "the column of scores"))
+        if callable(function) and not reads_draft(function):
+            return self._scored(document, result, scores_from(function, sentences))
+        return (yield from (self._extract if self.settings.source.quotes else self._draft)(document, result))
+
+    def _quoted(self, result: Summary, quotes: Sequence[tuple[str, int | None]], draft: Sequence[int] = ()) -> Keys:
+        result.quotes = [{"text": text, "source": source} for text, source in quotes]
+        result.key_sentences = list(dict.fromkeys(source for _, source in quotes if source is not None))
+        return Keys([text for text, _ in quotes], [source for _, source in quotes], draft)
+
+    def _scored(
+        self,
+        document: Document,
+        result: Summary,
+        scores: list[float],
+        by_sentence: Sequence[Sequence[float]] = (),
+        draft: Sequence[int] = (),
+    ) -> Keys:
+        """`by_sentence` has the scores for each sentence of the draft."""
+        result.scores, result.key_sentences = scores, covering(scores, by_sentence, self.settings.key_sentences)
+        shown = sorted(result.key_sentences) if self._spreads_keys else result.key_sentences
+        return Keys([document.sentence(index) for index in shown], shown, draft)
+
+    def _draft(self, document: Document, result: Summary) -> Recipe[Keys]:
+        """Writes a plain summary, and scores the source sentences for it."""
         prompt = self._prompt(result, "draft", self._wording.base_message(document.text))
+        sentences = self._sentence_tokens(prompt, document)
         request = replace(
             self._request(prompt), pin_prompt=True, reserve_tokens=self._second_pass_slots(prompt, document)
         )
-        if self.settings.source.pools:
-            sentences = self._sentence_tokens(prompt, document)
-            (draft,) = yield [replace(request, pooling=Pooling(sentences, self._scoring_heads))]
-            result.scores = self._scorer(draft.mass, sentences)((0, len(draft.tokens)))
+        pooling = Pooling(sentences, self._scoring_heads) if self.settings.source.pools else None
+        (draft,) = yield [replace(request, pooling=pooling)]
+        text, kept, _ = self._kept(draft) if self._length else (self._text(draft.tokens), [], False)
+        result.draft = self._length.laid_out([text[start:end] for start, end in kept])[0] if kept else text
+        if callable(function := self.settings.attribution):
+            return self._scored(
+                document, result, scores_from(function, document.sentences, result.draft), (), draft.tokens
+            )
+        if pooling:
+            score, tokens = self._scorer(draft.mass, sentences), draft.tokens
         else:
-            (draft,) = yield [request]
             # The context-cite library tokenises the response again from its text, end token included, so we do too.
-            text = self._encoder.decode_reply(prompt, draft.tokens)
-            response = self._encoder.reencode_reply(prompt, text).ids or draft.tokens
-            result.scores = (yield from self._ablate(document, prompt, response))((0, len(response)))
-        result.draft, result.key_sentences = self._text(draft.tokens), self._best(result.scores)
-        return [document.sentence(index) for index in result.key_sentences], draft.tokens
+            reply = self._encoder.decode_reply(prompt, draft.tokens)
+            tokens = self._encoder.reencode_reply(prompt, reply).ids or draft.tokens
+            score = yield from self._ablate(document, prompt, tokens)
+        own = self._token_ranges(tokens, kept) if self._spreads_keys else []
+        return self._scored(document, result, score((0, len(tokens))), list(map(score, own)), draft.tokens)
+
+    def _token_ranges(self, tokens: Sequence[int], kept: Sequence[Range]) -> list[Range]:
+        whole = self._encoder.decode(tokens)
+        margin = len(whole) - len(whole.lstrip())
+        return [self._encoder.tokens_at(tokens, margin + start, margin + end) for start, end in kept]
 
     def _second_pass_slots(self, prompt: Encoded, document: Document) -> int:
         """The most cache slots that the final pass needs besides the draft's prompt."""
@@ -169,40 +217,49 @@ class PromptedRecipes(Recipes):
             log_odds = yield from contextcite.exact_log_odds(prompts, lambda ids: Score(ids, response))
         return partial(contextcite.sentence_scores, masks, log_odds)
 
-    def _extract(self, document: Document, result: Summary) -> Recipe[tuple[list[str], list[int]]]:
-        """Asks the model to list the key sentences. Returns its quotes, and the tokens of its answer."""
+    def _extract(self, document: Document, result: Summary) -> Recipe[Keys]:
+        """Asks the model to list the key sentences."""
         count, sentences = self.settings.key_sentences, document.sentences
         prompt = self._prompt(result, "draft", Message(self._wording.extraction(document.text, count)))
         room = max(1, min(generative.NEW_TOKENS, self.context - len(prompt.ids)))
         (listing,) = yield [Generate(prompt.ids, room, end_tokens=self._end_tokens)]
         quotes, result.draft = generative.parse(self._text(listing.tokens), count)
         sources = [generative.locate(quote, sentences) for quote in quotes]
-        result.quotes = [{"text": quote, "source": source} for quote, source in zip(quotes, sources, strict=True)]
-        result.key_sentences = list(dict.fromkeys(source for source in sources if source is not None))
         result.scores = [float(index in sources) for index in range(len(sentences))]
         if not quotes:
             result.warnings.append("the model listed no key sentences, so this is a plain summary")
-        return quotes, listing.tokens
+        return self._quoted(result, list(zip(quotes, sources, strict=True)), listing.tokens)
 
     def _kept(self, written: Generation) -> tuple[str, list[Range], bool]:
         """The decoded text, the ranges of it that the summary keeps, and whether an unfinished end was dropped."""
         settings, text = self.settings, self._text(written.tokens)
-        if settings.preset == "paper":
+        if settings.preset == "paper" and not self._length:
             return text, paper_clean_up(text, settings.style), False
-        is_cut = written.finish_reason == "length" and settings.style == "brief"
+        is_cut = written.finish_reason == "length" and (settings.style == "brief" or bool(self._length))
         whole = (is_cut and whole_sentences(text, settings.splitting)) or text
-        return text, [(0, len(whole))], whole != text
+        kept = self._length.keep(whole, settings.splitting).sentences if self._length else [(0, len(whole))]
+        return text, kept, whole != text
 
     def _citing_scorer(self, written: Generation) -> Scorer:
         assert written.mass is not None
         return partial(heads.sentence_scores, written.mass)
 
     def _kept_sentences(self, written: Generation) -> list[Sentence]:
-        return self._sentences(written.tokens, self._kept(written)[1], self._citing_scorer(written))
+        sentences = self._sentences(written.tokens, self._kept(written)[1], self._citing_scorer(written))
+        return self._laid_out(sentences)[1] if self._length else sentences
+
+    def _laid_out(self, sentences: Sequence[Sentence]) -> tuple[str, list[Sentence]]:
+        text, spans = self._length.laid_out([each.text for each in sentences])
+        return text, [each._replace(text=text[a:b], start=a) for each, (a, b) in zip(sentences, spans, strict=True)]
 
     def _end(self, document: Document, result: Summary, final: Generation, known: dict[str, Verdict]) -> Recipe[None]:
         text, kept, dropped_end = self._kept(final)
-        self._finish(result, final, " ".join(text[start:end] for start, end in kept), dropped_end)
+        summary = self._length.laid_out([text[start:end] for start, end in kept])[0]
+        self._finish(result, final, summary, dropped_end)
+        result.logprobs = final.logprobs
+        if self._length.words and self._length.keep(text, self.settings.splitting).cut:
+            result.finish_reason = "length"
+            result.warnings.append(f"the summary's first sentence was cut at the limit of {self._length.words} words")
         if self.settings.citations:
             yield from self._set_citations(document, result, self._kept_sentences(final), known)
 
@@ -210,7 +267,23 @@ class PromptedRecipes(Recipes):
         return self._show(result, name, self._encoder.encode(message.text))
 
     def _request(self, prompt: Encoded) -> Generate:
-        return Generate(prompt.ids, self.settings.max_new_tokens, self.settings.min_new_tokens, self._end_tokens)
+        settings = self.settings
+        stop = self._stop() if self._length else None
+        return Generate(prompt.ids, settings.max_new_tokens, settings.min_new_tokens, self._end_tokens, stop=stop)
+
+    def _final_request(self, prompt: Encoded, result: Summary | None = None) -> Generate:
+        """The listener hears its text, if it is a `result`'s."""
+        request = replace(self._request(prompt), seed=self.settings.seed, logprobs=self.settings.logprobs)
+        if not (result and (listener := self._listener)):
+            return request
+
+        def tell(sentences: Sequence[str]) -> None:
+            listener.text(result, self._length.laid_out(sentences)[0])
+
+        return replace(request, stop=replace(self._stop(), tell=tell))
+
+    def _stop(self) -> Stop:
+        return Stop(self._length, self.settings.splitting, self._encoder)
 
     def _sentence_tokens(self, prompt: Encoded, document: Document) -> list[Range]:
-        return prompt.token_ranges(document.spans, self._wording.document_start)
+        return prompt.token_ranges(document.spans, self._wording.base_message("").document_start or 0)

@@ -3,17 +3,22 @@
 import math
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field, fields
 from datetime import date
 from difflib import get_close_matches
 from typing import Any
 
 from faithsum_fast.attribution.sources import SOURCES, Source
 from faithsum_fast.errors import FaithsumError
+from faithsum_fast.methods.keys import reads_draft
 from faithsum_fast.methods.table import METHODS, Method
+from faithsum_fast.methods.wording import method_for, with_templates, wording_for
+from faithsum_fast.text.limits import MOST_SENTENCES, Length
 from faithsum_fast.text.prompts import STYLES, Style
 from faithsum_fast.text.sentences import PUNKT, SPLITTERS, Splitter
+from faithsum_fast.text.templates import DOCUMENT, KEY_SENTENCES, QUESTION, Template
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_CHECKER = "facebook/bart-large-mnli"
@@ -21,8 +26,11 @@ ATTENTION_LAYERS = ("all", "last")
 PRESETS = ("paper",)
 LONG = ("chunk", "truncate", "error")
 # Options for one kind of model. The other kind refuses each, unless it has the value here, which has no effect.
-PROMPT_OPTIONS = {"method": "plain"} | dict.fromkeys(
-    ("style", "instruction", "alpha", "alpha_floor", "dola_layers", "preset")
+PROMPT_OPTIONS = {"method": "plain", "bullets": False, "temperature": 0, "top_p": 1} | dict.fromkeys(
+    (
+        *("style", "instruction", "alpha", "alpha_floor", "dola_layers", "preset", "max_sentences", "max_words"),
+        *("question", "prompt", "negative_prompt", "system", "seed"),
+    )
 )
 BART_OPTIONS = {
     "num_beams": 1,
@@ -30,6 +38,11 @@ BART_OPTIONS = {
     "no_repeat_ngram_size": 0,
     "early_stopping": False,
 }
+# A result records these only when they are not at their defaults.
+OCCASIONAL = (
+    *("deterministic", "max_sentences", "max_words", "bullets", "question", "prompt", "negative_prompt", "system"),
+    *("temperature", "top_p", "seed", "logprobs"),
+)
 _LANGUAGE = re.compile(r"[A-Za-z]{2,3}(?:[-_][A-Za-z0-9]{2,8})*")
 _PLACEHOLDER = re.compile(r"\{\s*(?:document|text|article)\s*\}")
 
@@ -39,11 +52,18 @@ class Settings:
     """The options that decide a result. Making one checks each value; docs/usage.md says what they mean."""
 
     method: str = "attribution-cd"
-    attribution: str = "heads"
+    attribution: str | Callable[..., Any] = "heads"
     heads: str | os.PathLike[str] | None = None
     attention_layers: str = "all"
-    style: str = "brief"
+    style: str = "prose"
     instruction: str | None = None
+    prompt: str | None = None
+    negative_prompt: str | None = None
+    system: str | None = None
+    question: str | None = None
+    max_sentences: int | None = None
+    max_words: int | None = None
+    bullets: bool = False
     key_sentences: int = 3
     alpha: float = 0.5
     alpha_floor: float = 0.3
@@ -51,6 +71,10 @@ class Settings:
     repetition_penalty: float = 1.0
     max_new_tokens: int = 128
     min_new_tokens: int = 0
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int = 0
+    logprobs: bool = False
     preset: str | None = None
     num_beams: int = 1
     length_penalty: float = 1.0
@@ -81,16 +105,25 @@ class Settings:
         given = {**(stored or {}), **{name: value for name, value in options.items() if value is not None}}
         if given.get("instruction") != (stored or {}).get("instruction"):
             _check_instruction(given["instruction"])
+        if isinstance(given.get("prompt"), str):
+            negative = given.get("negative_prompt")
+            method = method_for(Template(given["prompt"]), Template(negative) if isinstance(negative, str) else None)
+            given = {"method": method} | given if "method" in known else given
         if given.get("preset") == "paper":
             check_choice("method", method := given.get("method", cls.method), METHODS)
             penalty = METHODS[method].paper_penalty
             paper = {"style": "cnndm", "attribution": "attention", "splitter": PUNKT.name}
             given = paper | {"repetition_penalty": penalty} | given
+        if given.get("instruction") is not None and given.get("question") is None:
+            given = {"style": "brief"} | given  # an instruction has always come before the document
         return cls(**given)
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, METHODS)
-        check_choice("attribution", self.attribution, SOURCES)
+        if callable(self.attribution):
+            reads_draft(self.attribution)
+        else:
+            check_choice("attribution", self.attribution, SOURCES)
         check_choice("attention_layers", self.attention_layers, ATTENTION_LAYERS)
         check_choice("style", self.style, STYLES)
         if self.preset is not None:
@@ -112,15 +145,23 @@ class Settings:
         check_count("key_sentences", self.key_sentences, 1)
         check_count("max_new_tokens", self.max_new_tokens, 1)
         check_count("min_new_tokens", self.min_new_tokens, 0)
-        for name in ("alpha", "alpha_floor", "repetition_penalty", "length_penalty"):
+        for name in ("alpha", "alpha_floor", "repetition_penalty", "length_penalty", "temperature", "top_p"):
             value = getattr(self, name)
             if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
                 raise FaithsumError(f"{name} must be a finite number, not {value!r}")
         if self.repetition_penalty <= 0:
             raise FaithsumError(f"repetition_penalty must be above 0, not {self.repetition_penalty}")
-        if self.instruction is not None and not (isinstance(self.instruction, str) and self.instruction.strip()):
-            raise FaithsumError(f"instruction must be some text, not {self.instruction!r}")
-        for name in ("citations", "check", "deterministic"):
+        if self.temperature < 0 or not 0 < self.top_p <= 1:
+            raise FaithsumError("temperature must be at least 0, and top_p above 0 and at most 1")
+        check_count("seed", self.seed, 0)
+        for name in ("max_sentences", "max_words"):
+            if (value := getattr(self, name)) is not None:
+                check_count(name, value, 1)
+        for name in ("instruction", "prompt", "negative_prompt", "system", "question"):
+            if (value := getattr(self, name)) is not None and not (isinstance(value, str) and value.strip()):
+                raise FaithsumError(f"{name} must be some text, not {value!r}")
+        self._check_templates()
+        for name in ("citations", "check", "deterministic", "bullets", "logprobs"):
             if not isinstance(value := getattr(self, name), bool):
                 raise FaithsumError(f"{name} must be True or False, not {value!r}")
         for name in ("heads", "checker"):
@@ -128,6 +169,28 @@ class Settings:
                 raise FaithsumError(f"{name} must be a name or a path, not {value!r}")
         if self.checks and not self.citations:
             raise FaithsumError("checking reads the citations, so they cannot be turned off")
+
+    def _check_templates(self) -> None:
+        positive, negative = self._templates
+        if positive:
+            positive.check("prompt")
+            if DOCUMENT not in positive and KEY_SENTENCES not in positive:
+                raise FaithsumError("the prompt has no {document}, so the model would not see it")
+            if self.instruction is not None:
+                raise FaithsumError("give a prompt or an instruction, not both: the prompt holds its own instruction")
+        if negative:
+            negative.check("negative_prompt")
+            if METHODS[self.method].negative is None:
+                raise FaithsumError(f"the method {self.method} has no negative prompt: choose one such as cad")
+        if self.system:
+            Template(self.system).check("system", [QUESTION])
+        if self.decoding.repairs and self.decoding.drafts:
+            raise FaithsumError(f"the method {self.method} has no key sentences to put into the prompt")
+        if self.question is not None and self.decoding.repairs and not self.needs_question:
+            raise FaithsumError(f"the method {self.method} answers no question: choose another, and add --check")
+        if self.question is not None and not self.takes_question:
+            where = "{question} in the prompt" if positive else "the style prose, or a prompt with {question}"
+            raise FaithsumError(f"a question needs {where}")
 
     def check_lengths(self) -> None:
         """Apart from the other checks, since the default `max_new_tokens` depends on the model."""
@@ -138,11 +201,40 @@ class Settings:
 
     @property
     def decoding(self) -> Method:
-        return METHODS[self.method]
+        return with_templates(METHODS[self.method], *self._templates)
 
     @property
     def source(self) -> Source:
-        return SOURCES[self.attribution]
+        """A function is none of the table's: it neither pools nor quotes."""
+        return Source() if callable(self.attribution) else SOURCES[self.attribution]
+
+    @property
+    def length(self) -> Length:
+        return Length(self.max_sentences, self.max_words, self.bullets)
+
+    @property
+    def sizes_itself(self) -> bool:
+        """Whether a summary's length follows its document's, and a long document is read in sections."""
+        return self.style == "prose" and self.prompt is None
+
+    @property
+    def needs_question(self) -> bool:
+        return any(QUESTION in Template(text) for text in (self.prompt, self.negative_prompt, self.system) if text)
+
+    @property
+    def takes_question(self) -> bool:
+        return (self.sizes_itself and not self.decoding.repairs) or self.needs_question
+
+    @property
+    def default_new_tokens(self) -> int:
+        """Enough for the length, so that the limit of tokens does not cut a summary that keeps to it."""
+        longest = Length(MOST_SENTENCES) if self.sizes_itself else Length()
+        return self.length.most_tokens or longest.most_tokens or Settings.max_new_tokens
+
+    @property
+    def _templates(self) -> tuple[Template | None, Template | None]:
+        positive, negative = (text and Template(text, self.question) for text in (self.prompt, self.negative_prompt))
+        return positive or None, negative or None
 
     @property
     def splitting(self) -> Splitter:
@@ -154,22 +246,24 @@ class Settings:
 
     @property
     def wording(self) -> Style:
-        style = STYLES[self.style]
-        return style if self.instruction is None else style.instructed(self.instruction)
+        positive, negative = self._templates
+        return wording_for(STYLES[self.style], self.instruction, self.length, (positive, positive and negative))
 
     def record(self, names: Collection[str], leaving_out: Collection[str]) -> dict[str, Any]:
         """For a result row: those of the named settings that can change the answer."""
         leaving_out = (*leaving_out, "show_prompts", "heads", "date", *(() if self.checks else ("checker",)))
-        leaving_out += () if self.deterministic else ("deterministic",)
-        values = asdict(self) | {"checker": os.fspath(self.checker)}
+        leaving_out += tuple(name for name in OCCASIONAL if getattr(self, name) == getattr(Settings, name))
+        values = vars(self) | {"checker": os.fspath(self.checker), "dola_layers": copy(self.dola_layers)}
+        if callable(function := self.attribution):
+            values["attribution"] = f"function {getattr(function, '__qualname__', type(function).__qualname__)}"
         return {name: value for name, value in values.items() if name in names and name not in leaving_out}
 
 
 def _check_instruction(instruction: Any) -> None:
     if isinstance(instruction, str) and (found := _PLACEHOLDER.search(instruction)):
         raise FaithsumError(
-            f"the instruction is no template, so the model would read {found[0]} as it stands. Leave it out: "
-            "the document goes on the line after the instruction"
+            f"the instruction is no template, so the model would read {found[0]} as it stands. "
+            "For a template, use --prompt with {document}"
         )
 
 

@@ -9,6 +9,7 @@ from faithsum_fast.errors import FaithsumError
 from faithsum_fast.methods.settings import Settings, check_choice
 from faithsum_fast.results.columns import field_of
 from faithsum_fast.results.summary import Summary
+from faithsum_fast.text.templates import KEY_SENTENCES, Template
 
 if TYPE_CHECKING:  # these import torch, and the commands name their task before they need it
     from faithsum_fast.methods.bart import Checkpoint
@@ -83,6 +84,7 @@ class Summarizing(Task):
 class Citing(Task):
     settings = (
         *("attribution", "heads", "attention_layers", "check", "checker"),
+        *("prompt", "system", "question"),
         *("style", "instruction", "key_sentences", "long", "show_prompts"),
         *("splitter", "language", "date", "deterministic"),
     )
@@ -90,6 +92,8 @@ class Citing(Task):
 
     def check(self, settings: Settings) -> None:
         check_choice("attribution for citing", settings.attribution, CITE_SOURCES)
+        if settings.prompt is not None and KEY_SENTENCES in Template(settings.prompt):
+            raise FaithsumError("citing reads a summary with no key sentences, so its prompt cannot have them")
 
     def check_checkpoint(self, settings: Settings, checkpoint: "Checkpoint") -> None:
         """Nothing is generated, so the generation config does not matter."""

@@ -14,6 +14,7 @@ from faithsum_fast.methods.prompted import PromptedRecipes
 from faithsum_fast.methods.table import REPAIR_SENTENCES
 from faithsum_fast.results.summary import SUPPORTED, Summary
 from faithsum_fast.text.endings import whole_sentences
+from faithsum_fast.text.limits import Length
 from faithsum_fast.text.overlap import words_of
 from faithsum_fast.text.prompts import Message
 from faithsum_fast.text.sentences import Document
@@ -45,13 +46,13 @@ class VerifiedRecipes(PromptedRecipes):
     def summarize(self, document: Document, result: Summary, pin_prompt: bool = False) -> Recipe[None]:
         plain = Way(self._wording.base_message(document.text))
         prompt = self._prompt(result, "positive", plain.positive)
-        request, by_source = self._citing(self._request(prompt), prompt, plain.positive, document, ())
+        request, by_source = self._citing(self._final_request(prompt), prompt, plain.positive, document, ())
         (first,) = yield [replace(request, rule=self._rule, pin_prompt=True)]
         written, result.draft = by_source(first), self._text(first.tokens)
         known: dict[str, Verdict] = {}
         index = repairs = 0
         while repairs < MOST_REPAIRS and index < len(sentences := self._kept_sentences(written)):
-            (verdict,) = yield from self._check(document, [sentences[index]], known)
+            (verdict,) = yield from self._checks.verdicts(document, [sentences[index]], known)
             if verdict.support < SURE:
                 repairs += 1
                 if better := (yield from self._repair(document, written, sentences[: index + 1], known)):
@@ -82,7 +83,7 @@ class VerifiedRecipes(PromptedRecipes):
         for ways in stages:
             branches = yield from self._branches(document, written, sentences, ways, fork)
             found = list(filter(None, branches))
-            verdicts = yield from self._check(document, [branch.sentence for branch in found], known)
+            verdicts = yield from self._checks.verdicts(document, [branch.sentence for branch in found], known)
             for branch, verdict in zip(found, verdicts, strict=True):
                 if verdict.support > support:
                     best, support = branch, verdict.support
@@ -103,13 +104,17 @@ class VerifiedRecipes(PromptedRecipes):
         """Each way's version of the last sentence from token `fork` on, or None where that is not usable."""
         start, end = sentences[-1].tokens
         limits = (start + end) // 2 - fork, start + 3 * (end - start) // 2 + SPARE_TOKENS - fork
-        results = yield from self._continue(document, ways, _cut(written, fork), *limits, draft_hint=written.tokens)
+        length = self._length and replace(self._length, sentences=len(sentences))
+        results = yield from self._continue(document, ways, _cut(written, fork), *limits, written.tokens, length)
         return [None if each is None else self._branch(each, sentences) for each in results]
 
     def _branch(self, written: Generation, old: Sequence[Sentence]) -> Branch | None:
         text, earlier = self._text(written.tokens), [each.text for each in old[:-1]]
         kept = [(0, len(whole_sentences(text, self.settings.splitting) if written.finish_reason == "length" else text))]
-        new = self._sentences(written.tokens, kept, self._citing_scorer(written))[: len(old)]
+        if self._length and kept[0][1]:
+            new = self._kept_sentences(written)[: len(old)]
+        else:
+            new = self._sentences(written.tokens, kept, self._citing_scorer(written))[: len(old)]
         if len(new) < len(old) or [each.text for each in new[:-1]] != earlier:
             return None
         words = words_of(new[-1].text)
@@ -127,7 +132,9 @@ class VerifiedRecipes(PromptedRecipes):
         least = self.settings.min_new_tokens - len(branch.written.tokens)
         if not later and least <= 0:
             return branch.written._replace(finish_reason="stop")
-        (whole,) = yield from self._continue(document, [plain], branch.written, least, self.context, old.tokens)
+        (whole,) = yield from self._continue(
+            document, [plain], branch.written, least, self.context, old.tokens, self._length
+        )
         return whole or branch.written._replace(finish_reason="length")
 
     def _continue(
@@ -138,6 +145,7 @@ class VerifiedRecipes(PromptedRecipes):
         least: int,
         most: int,
         draft_hint: Sequence[int],
+        length: Length,
     ) -> Recipe[list[Generation | None]]:
         """`start` and what each way writes after it, or None for a way that has no room."""
         most = min(most, self.settings.max_new_tokens - len(start.tokens))
@@ -148,7 +156,8 @@ class VerifiedRecipes(PromptedRecipes):
             negative = way.negative and self._encoder.encode(way.negative.text).ids + start.tokens
             if most > 0 and max(len(positive), len(negative or ())) + most <= self.context:
                 request = replace(
-                    self._request(prompt),
+                    self._final_request(prompt),
+                    stop=replace(self._stop(), length=length, written=tuple(start.tokens)) if length else None,
                     prompt=positive,
                     negative=negative,
                     written=len(start.tokens),
@@ -165,9 +174,11 @@ class VerifiedRecipes(PromptedRecipes):
 
 def _cut(written: Generation, tokens: int) -> Generation:
     assert written.mass is not None
-    return written._replace(tokens=written.tokens[:tokens], mass=written.mass[:tokens])
+    logprobs = written.logprobs and written.logprobs[:tokens]
+    return written._replace(tokens=written.tokens[:tokens], mass=written.mass[:tokens], logprobs=logprobs)
 
 
 def _joined(start: Generation, more: Generation) -> Generation:
     assert start.mass is not None and more.mass is not None
-    return more._replace(tokens=start.tokens + more.tokens, mass=torch.cat([start.mass, more.mass]))
+    logprobs = more.logprobs and [*(start.logprobs or ()), *more.logprobs]
+    return more._replace(tokens=start.tokens + more.tokens, mass=torch.cat([start.mass, more.mass]), logprobs=logprobs)

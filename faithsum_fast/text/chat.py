@@ -8,9 +8,10 @@ from copy import copy
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
+from jinja2 import TemplateError
 from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers
 
 from faithsum_fast.errors import FaithsumError
@@ -18,6 +19,7 @@ from faithsum_fast.text.sentences import Range
 from faithsum_fast.text.tokenizer import StoredTokenizer
 
 _PLACEHOLDER = "\ue000message\ue000"
+_SYSTEM = "\ue000system\ue000"
 _MARKUP = re.compile(r"<.+>|\[.+\]")  # added tokens such as <think> steer a model without being marked special
 _OPEN_THOUGHT = re.compile(r"<think>\s*$")
 _DATE_CALL = re.compile(r"""\bstrftime_now\(\s*(["'])(?P<pattern>[^"'\\]*)\1\s*\)""")
@@ -53,6 +55,8 @@ def _thought_ending(template_end: str) -> str:
 class ChatEncoder:
     """Owns the way from a message to a prompt's tokens and their places in the text, and back from tokens to text."""
 
+    system: str | None = None  # a turn before every message
+
     def __init__(self, tokenizer: Any, **template_options: Any) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise FaithsumError(f"{type(tokenizer).__name__} gives no character offsets: use a fast tokenizer")
@@ -77,6 +81,14 @@ class ChatEncoder:
         dated._template_options = self._template_options | self._dated_template(now)
         return dated
 
+    def with_system(self, system: str | None) -> "ChatEncoder":
+        if system is None:
+            return self
+        other = copy(self)
+        other.system = system
+        other.encode("")  # refuses a template that has no place for it
+        return other
+
     def encode(self, message: str) -> Encoded:
         """One user turn with the generation prompt. With no chat template, the bare message."""
         before, _, after = self._render(_PLACEHOLDER).partition(_PLACEHOLDER)
@@ -87,12 +99,14 @@ class ChatEncoder:
             raise FaithsumError("the tokenizer's chat template rewrites the message, so sentences cannot be located")
         if self._template_options.get("enable_thinking") is False:
             text += _thought_ending(after)
-        ids, offsets = self._tokenise(text, start, end, wrap=not self.tokenizer.chat_template)
+        ids, offsets = self._tokenise(
+            text, [*self._system_range(before), (start, end)], not self.tokenizer.chat_template
+        )
         return Encoded(text, ids, offsets, start - max(0, message.find(shown)))
 
     def encode_reply(self, text: str) -> Encoded:
         """A user's text as the model's reply, with no template and no end token."""
-        return Encoded(text, *self._tokenise(text, 0, len(text), wrap=False))
+        return Encoded(text, *self._tokenise(text, [(0, len(text))], wrap=False))
 
     def counts(self, texts: Sequence[str]) -> list[int]:
         """Each text's tokens. The count of one that is longer than a block may be a few off."""
@@ -137,12 +151,28 @@ class ChatEncoder:
         first = bisect_right(range(1, len(ids)), float(start), key=written)
         return first, bisect_left(range(len(ids)), float(end), first + 1, key=written)
 
-    def _render(self, message: str) -> str:
+    def _render(self, message: str, system: str | None = None) -> str:
+        system = system or self.system
         if not self.tokenizer.chat_template:
-            return message
-        return self.tokenizer.apply_chat_template(
-            [{"role": "user", "content": message}], tokenize=False, add_generation_prompt=True, **self._template_options
-        )
+            return f"{system}\n\n{message}" if system else message
+        turns = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": message}]
+        try:
+            return self.tokenizer.apply_chat_template(
+                turns, tokenize=False, add_generation_prompt=True, **self._template_options
+            )
+        except TemplateError as error:
+            if not system:
+                raise
+            raise FaithsumError(f"the model's chat template refuses a system prompt: {error}") from error
+
+    def _system_range(self, opening: str) -> list[Range]:
+        """Where the system prompt stands in what is rendered before the message."""
+        if self.system is None:
+            return []
+        before, found, after = self._render(_PLACEHOLDER, _SYSTEM).partition(_PLACEHOLDER)[0].partition(_SYSTEM)
+        if not found:
+            raise FaithsumError("the model's chat template has no place for a system prompt before the message")
+        return [(len(before), len(opening) - len(after))]
 
     def _template(self) -> str:
         template = self.tokenizer.chat_template
@@ -172,8 +202,8 @@ class ChatEncoder:
             literal.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
         return literal
 
-    def _tokenise(self, text: str, start: int, end: int, wrap: bool) -> tuple[list[int], list[Range]]:
-        """Tokenises text whose characters [start, end) are the user's. `wrap` adds the tokenizer's own start token."""
+    def _tokenise(self, text: str, theirs: Sequence[Range], wrap: bool) -> tuple[list[int], list[Range]]:
+        """Tokenises text of which some ranges are the user's. `wrap` adds the tokenizer's own start token."""
         _check_unicode(text)
         whole = self._plain.encode(text, add_special_tokens=False)
         ids, offsets = whole.ids, whole.offsets
@@ -183,15 +213,16 @@ class ChatEncoder:
             for index, (token, (first, last)) in enumerate(zip(ids, offsets, strict=True))
             if token in self._controls and (at := text[first:last].find(self._controls[token].content)) >= 0
         ]
-        if any(first < end and last > start for _, first, last in controls):
-            # Tokenise again between the template's own control tokens: merges cross any other seam.
-            low = max((index + 1 for index, _, last in controls if last <= start), default=0)
-            high = min((index for index, first, _ in controls if first >= end), default=len(ids))
-            shift = offsets[low - 1][1] if low else 0
-            stop = offsets[high][0] if high < len(ids) else len(text)
-            middle = self._literal.encode(text[shift:stop], add_special_tokens=False)
-            ids[low:high] = middle.ids
-            offsets[low:high] = [(first + shift, last + shift) for first, last in middle.offsets]
+        own = [(index, low, high) for index, low, high in controls if all(low >= b or high <= a for a, b in theirs)]
+        # Tokenise again between the template's own control tokens: merges cross any other seam.
+        edges, spelled = [-1, *(index for index, _, _ in own), len(ids)], {each[0] for each in set(controls) - set(own)}
+        for before, high in reversed(list(pairwise(edges))):
+            if any(before < index < high for index in spelled):
+                shift = offsets[before][1] if before >= 0 else 0
+                stop = offsets[high][0] if high < edges[-1] else len(text)
+                middle = self._literal.encode(text[shift:stop], add_special_tokens=False)
+                ids[before + 1 : high] = middle.ids
+                offsets[before + 1 : high] = [(first + shift, last + shift) for first, last in middle.offsets]
         if wrap:
             probe = self._plain.encode("a", add_special_tokens=True)
             opening = probe.ids[: probe.special_tokens_mask.index(0)]

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from faithsum_fast.text.limits import Length
 from faithsum_fast.text.sentences import Range
 
 _FOCUS = "You should pay attention to the following main points:"
+_KEY_POINTS = "Key points: "
 
 
 class Message(NamedTuple):
@@ -17,8 +19,24 @@ class Message(NamedTuple):
     points: Sequence[Range] = ()
 
 
+def about(document: str, request: str) -> Message:
+    """The request comes last, so all requests about one document share its cache."""
+    return Message(f"{document}\n\n{request}", 0)
+
+
+def numbered(opening: str, points: Sequence[str]) -> Message:
+    """Each point has a line, the last of which also ends in a line break."""
+    text, spans = opening, []
+    for number, point in enumerate(points, 1):
+        text += f"{number}. {point}\n"
+        spans.append((len(text) - 1 - len(point), len(text) - 1))
+    return Message(text, None, spans)
+
+
 @dataclass(frozen=True)
 class Style:
+    """The paper's layouts: the instruction, the document, and key sentences as a numbered list."""
+
     instruction: str
     points_instruction: str  # for key sentences with no document
     length: str  # how the extraction prompt asks for the summary's length
@@ -26,30 +44,28 @@ class Style:
     def instructed(self, instruction: str) -> "Style":
         return replace(self, instruction=instruction, points_instruction=instruction)
 
-    @property
-    def document_start(self) -> int:
-        """Where the document begins in `base`."""
-        return len(self.instruction) + 1
-
-    def base(self, document: str) -> str:
-        return f"{self.instruction}\n{document}"
+    def asking_for(self, length: Length) -> "Style":
+        return _sized(f" {length.phrase()}")
 
     def base_message(self, document: str) -> Message:
-        return Message(self.base(document), self.document_start)
+        return Message(f"{self.instruction}\n{document}", len(self.instruction) + 1)
+
+    def base(self, document: str) -> str:
+        return self.base_message(document).text
 
     def without_document(self) -> Message:
         sentence = f"{self.instruction[:-1]}." if self.instruction.endswith(":") else self.instruction
         return Message(f"{sentence}\nSummary:")
 
     def focus_after(self, document: str, points: Sequence[str]) -> Message:
-        return _listing(f"{self.base(document)}\n{_FOCUS}", points)._replace(document_start=self.document_start)
+        base = self.base_message(document)
+        return numbered(f"{base.text}\n{_FOCUS}\n", points)._replace(document_start=base.document_start)
 
     def focus_before(self, document: str, points: Sequence[str]) -> Message:
-        focus = _listing(_FOCUS, points)
-        return Message(f"{focus.text}\n{self.base(document)}", len(focus.text) + 1 + self.document_start, focus.points)
+        return _joined(numbered(f"{_FOCUS}\n", points), "\n", self.base_message(document))
 
     def points_only(self, points: Sequence[str]) -> Message:
-        return _listing(self.points_instruction, points)
+        return numbered(f"{self.points_instruction}\n", points)
 
     def extraction(self, document: str, count: int) -> str:
         return (
@@ -59,21 +75,56 @@ class Style:
         )
 
 
+@dataclass(frozen=True)
+class Prose(Style):
+    """The document, key sentences as a paragraph, and the instruction last. A small model echoes a numbered list."""
+
+    @classmethod
+    def saying(cls, instruction: str, length: str = "") -> "Prose":
+        return cls(instruction, instruction, length)
+
+    def asking_for(self, length: Length) -> "Prose":
+        return Prose.saying(f"Summarise the text above {length.phrase('short')}.", f" {length.phrase()}")
+
+    def base_message(self, document: str) -> Message:
+        return about(document, self.instruction)
+
+    def without_document(self) -> Message:
+        return Message(self.instruction)
+
+    def focus_after(self, document: str, points: Sequence[str]) -> Message:
+        return self._asked(_paragraph(about(document, _KEY_POINTS), points))
+
+    def focus_before(self, document: str, points: Sequence[str]) -> Message:
+        return _joined(_paragraph(Message(_KEY_POINTS), points), "\n\n", self.base_message(document))
+
+    def points_only(self, points: Sequence[str]) -> Message:
+        return self._asked(_paragraph(Message(""), points))
+
+    def _asked(self, message: Message) -> Message:
+        return message._replace(text=about(message.text, self.instruction).text)
+
+
+def _paragraph(opening: Message, points: Sequence[str]) -> Message:
+    spans, start = [], len(opening.text)
+    for point in points:
+        spans.append((start, start + len(point)))
+        start += len(point) + 1
+    return Message(opening.text + " ".join(points), opening.document_start, spans)
+
+
+def _joined(focus: Message, gap: str, base: Message) -> Message:
+    return Message(focus.text + gap + base.text, len(focus.text + gap) + (base.document_start or 0), focus.points)
+
+
 def _sized(length: str) -> Style:
     return Style(f"Summarise the document below{length}:", f"Summarise the following points{length}:", length)
 
 
 STYLES = {
+    "prose": Prose.saying("").asking_for(Length(3)),
     "brief": _sized(" in two or three sentences"),
     "xsum": _sized(" in one sentence"),
     "ccsum": _sized(" in one sentence or two sentences"),
     "cnndm": Style("Summarise the document below:", "Summarise the following points by sentences:", ""),
 }
-
-
-def _listing(opening: str, points: Sequence[str]) -> Message:
-    text, spans = f"{opening}\n", []
-    for number, point in enumerate(points, 1):
-        text += f"{number}. {point}\n"
-        spans.append((len(text) - 1 - len(point), len(text) - 1))
-    return Message(text, None, spans)

@@ -1,0 +1,122 @@
+"""How long a summary may be, how a prompt asks for that, and what is kept of a text that runs over."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from faithsum_fast.text.endings import whole_sentences
+from faithsum_fast.text.overlap import words_of
+from faithsum_fast.text.sentences import Range, Splitter
+
+ARTICLE_WORDS = 2000  # a longer document gets a longer summary, and is read in sections
+ARTICLE_SENTENCES = 3
+MOST_SENTENCES = 12  # of a summary whose length nobody set
+SENTENCE_WORDS = 25  # about what a summary's sentence has
+LEAST_SENTENCE_WORDS = 6  # with fewer words left, no further sentence is begun
+REPEAT_SHARE = 0.9  # a sentence is a repetition if this share of its words are in one earlier sentence
+BULLET = "- "
+
+_NUMBERS = "one two three four five six seven eight nine ten eleven twelve"
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, Japanese and Chinese: two characters count as a word
+_WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|[^\s{_UNSPACED}]+")
+_MARKER = re.compile(r"(?:[-*•]|\d{1,2}[.)])(?:\s+|$)")
+_LABEL = re.compile(r"[#*_\s]*(?:summary|highlights|answer|key (?:points|sentences|facts))[*_]*(?::|$)[*_]*\s*", re.I)
+_PREAMBLE = re.compile(r"(?:(?:sure|certainly|of course)[,!.]\s*)?(?:here(?: is| are|['’]s)\b[^:.\n]*:\s*)?", re.I)
+
+
+def count_words(text: str, enough: int | None = None) -> int:
+    return sum(1 for _ in islice(_WORD.finditer(text), enough))
+
+
+def default_sentences(document: str) -> int:
+    """Three for an article, and two more each time that the document doubles."""
+    doublings = math.log2(max(1, count_words(document, 32 * ARTICLE_WORDS) / ARTICLE_WORDS))
+    return min(MOST_SENTENCES, ARTICLE_SENTENCES + math.ceil(2 * doublings))
+
+
+class Kept(NamedTuple):
+    """What a summary keeps of a generated text."""
+
+    sentences: list[Range]
+    full: bool  # nothing that the model might add would be kept
+    cut: bool = False  # its only sentence was cut at the limit of words
+
+
+@dataclass(frozen=True)
+class Length:
+    """The most sentences and words of a summary, and whether it is a list. None is no limit."""
+
+    sentences: int | None = None
+    words: int | None = None
+    bullets: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.sentences or self.words or self.bullets)
+
+    @property
+    def expected_sentences(self) -> int:
+        by_words = max(1, self.words // SENTENCE_WORDS) if self.words else None
+        return min(filter(None, (self.sentences, by_words)), default=ARTICLE_SENTENCES)
+
+    @property
+    def most_tokens(self) -> int | None:
+        """More than such a summary needs, unless the model never ends a sentence."""
+        limits = (self.sentences and 64 * self.sentences + 32, self.words and 4 * self.words + 32)
+        return min(filter(None, limits), default=None)
+
+    def phrase(self, adjective: str = "") -> str:
+        """Such as "in three short sentences and at most 50 words"."""
+        unit, count = f"{adjective} {'bullet point' if self.bullets else 'sentence'}".strip(), self.sentences
+        parts = [f"{_spelled(count)} {unit}{'s' * (count > 1)}"] if count else [f"{unit}s"] * self.bullets
+        return "in " + " and ".join(parts + [f"at most {self.words} words"] * bool(self.words))
+
+    def keep(self, text: str, splitter: Splitter, finished: bool = True, earlier: Sequence[str] = ()) -> Kept:
+        """The first sentences that fit, without a preamble, list markers or repetitions, of `earlier` ones too.
+
+        If the text is not `finished`, its last sentence may yet grow, and is kept only for as long as it fits.
+        """
+        kept: list[Range] = []
+        said, words_left = list(map(words_of, earlier)), self.words or math.inf
+        for start, end in _sentences(text, splitter):
+            own, size = words_of(text[start:end]), count_words(text[start:end]) + self.bullets
+            if len(kept) == self.sentences or (kept and words_left < max(size, LEAST_SENTENCE_WORDS)):
+                return Kept(kept, full=True)
+            if size > words_left:
+                last = list(_WORD.finditer(text, start, end))[max(0, int(words_left) - self.bullets - 1)]
+                return Kept([(start, last.end())], full=True, cut=True)
+            is_whole = finished or end < len(text.rstrip())
+            if is_whole and any(len(own & each) >= REPEAT_SHARE * len(own) for each in said):
+                continue
+            kept.append((start, end))
+            said.append(own)
+            words_left -= size
+        ends_line = bool(kept) and "\n" in text[kept[-1][1] :] and bool(whole_sentences(text[slice(*kept[-1])]))
+        return Kept(kept, full=ends_line and len(kept) == self.sentences)
+
+    def laid_out(self, sentences: Sequence[str]) -> tuple[str, list[Range]]:
+        """The summary, and the range of each sentence in it, which includes its bullet."""
+        text, spans = "", []
+        for sentence in sentences:
+            text += ("\n" if self.bullets else " ") if text else ""
+            spans.append((len(text), len(text := text + BULLET * self.bullets + sentence)))
+        return text, spans
+
+
+def _spelled(count: int) -> str:
+    return (_NUMBERS.split()[count - 1 :] or [str(count)])[0]
+
+
+def _sentences(text: str, splitter: Splitter) -> Iterator[Range]:
+    """Those that say something: no label, no list marker, and no line that only announces the summary."""
+    first = True
+    for start, end in splitter.spans(text):
+        opens_line = first or text[:start].rstrip(" \t").endswith("\n")
+        for pattern in (_PREAMBLE,) * first + (_LABEL, _MARKER) * opens_line:
+            start = found.end() if (found := pattern.match(text, start, end)) else start
+        announces = first and text[start:end].rstrip("*_").endswith(":") and text[end:].lstrip(" ").startswith("\n")
+        if words_of(text[start:end]) and not announces:
+            first = False
+            yield start, end
