@@ -49,7 +49,7 @@ class Options:
         given = frozenset(name for name, value in rest.items() if value is not None)
         if "max_new_tokens" in given:  # the default limit depends on the model, so it is checked in `with_defaults`
             settings.check_lengths()
-        task.check(settings)
+        task.check(settings, columns)
         heads = None if "heads" in given else heads
         switched = {name: value is not False for name, value in switches.items()}
         return cls(task, settings, given, frozenset(inherited), heads, columns, batch_size, memory, **switched)

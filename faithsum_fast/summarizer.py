@@ -4,7 +4,7 @@ import asyncio
 import gc
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, overload
+from typing import Any, Literal, Self, overload
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,9 +19,10 @@ from faithsum_fast.errors import FaithsumError
 from faithsum_fast.formats.objects import as_row, is_one, rows_in
 from faithsum_fast.kvcache.budget import Budget
 from faithsum_fast.methods.preparing import PreparedMethod, Preparer
+from faithsum_fast.methods.rows import as_one
 from faithsum_fast.methods.settings import DEFAULT_MODEL
 from faithsum_fast.methods.sharing import together
-from faithsum_fast.methods.tasks import CITE, SUMMARIZE
+from faithsum_fast.methods.tasks import CITE, SUMMARIZE, Task
 from faithsum_fast.models.info import ModelInfo
 from faithsum_fast.models.pretrained import CheckSize, LoadedModel, load_model
 from faithsum_fast.options import Options
@@ -64,6 +65,11 @@ class Summarizer:
         return owning(load_model(name, dtype, device, revision, quantize), cls, draft_model)
 
     @overload
+    def summarize(
+        self, documents: Iterable[Row], method: str | None = None, *, together: Literal[True], **options: Any
+    ) -> Summary: ...
+
+    @overload
     def summarize(self, documents: Row, method: str | None = None, **options: Any) -> Summary: ...
 
     @overload
@@ -72,9 +78,10 @@ class Summarizer:
     def summarize(self, documents: Any, method: str | None = None, **options: Any) -> Summary | Iterator[Summary]:
         """One text or row gives a Summary, or raises FaithsumError.
 
-        An iterable of them gives a lazy iterator in input order, where a row that fails has its `error` set.
+        An iterable of them gives a lazy iterator in input order, where a row that fails has its `error` set. With
+        `together=True` it gives one Summary of them all.
         """
-        return self._run(documents, Options.parse(SUMMARIZE, options | {"method": method}))
+        return self._run(*_parsed(SUMMARIZE, documents, options | {"method": method}))
 
     @overload
     def cite(self, document: Row, summary: str | None = None, **options: Any) -> Summary: ...
@@ -87,15 +94,15 @@ class Summarizer:
 
         Takes a document and its summary, or rows that each have a `summary`, as `summarize` takes them.
         """
-        return self._run(_with_summary(document, summary), Options.parse(CITE, options))
+        return self._run(*_parsed(CITE, document, options, summary))
 
     async def summarize_async(self, document: Row, method: str | None = None, **options: Any) -> Summary:
         """`summarize` for one text or row. Cancelling the task frees its place in the batch."""
-        return await self._run_async(document, Options.parse(SUMMARIZE, options | {"method": method}))
+        return await self._run_async(*_parsed(SUMMARIZE, document, options | {"method": method}))
 
     async def cite_async(self, document: Row, summary: str | None = None, **options: Any) -> Summary:
         """`cite` for one text or row."""
-        return await self._run_async(_with_summary(document, summary), Options.parse(CITE, options))
+        return await self._run_async(*_parsed(CITE, document, options, summary))
 
     def clear_cache(self) -> None:
         """Forgets the documents of earlier calls, and gives back the memory that they took."""
@@ -161,6 +168,14 @@ def _raising(result: Summary) -> Summary:
     if result.error is not None:
         raise FaithsumError(result.error)
     return result
+
+
+def _parsed(task: Task, items: Any, keywords: Mapping[str, Any], summary: str | None = None) -> tuple[Any, Options]:
+    rest = dict(keywords)
+    if not isinstance(gathers := rest.pop("together", None), bool | None):
+        raise FaithsumError(f"together must be True or False, not {gathers!r}")
+    options = Options.parse(task, rest)
+    return _with_summary(as_one(items, options.columns) if gathers else items, summary), options
 
 
 def _with_summary(document: Any, summary: str | None) -> Any:

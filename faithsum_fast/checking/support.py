@@ -15,6 +15,7 @@ from faithsum_fast.text.sentences import Document, Range, after_marker
 EVIDENCE_SENTENCES = 4
 CITED_SENTENCES = 2
 CERTAIN = 0.98  # once a premise entails the claim with this probability, no other is read
+SURE = 0.9  # a sentence with less support is repaired, since below this the checker often passes a false one
 DOUBT = 4  # divides the odds of entailment, since the best of several premises overstates them
 WRONG_NUMBER = 0.4  # scales the support of a sentence with a number that the document lacks, to under a half
 

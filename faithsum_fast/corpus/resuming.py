@@ -14,6 +14,7 @@ WHEN_ABSENT: dict[str, Any] = {
     "splitter": "punkt",
     "language": "en",
     "date": None,
+    "checking": "entailment",
     "max_sentences": None,
     "max_words": None,
     "bullets": False,

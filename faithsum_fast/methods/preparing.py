@@ -16,6 +16,7 @@ from faithsum_fast.engine.config import Quota
 from faithsum_fast.engine.engine import Engine
 from faithsum_fast.engine.requests import Recipe
 from faithsum_fast.engine.threads import Guard
+from faithsum_fast.errors import FaithsumError
 from faithsum_fast.kvcache.budget import Budget
 from faithsum_fast.methods import calibrating
 from faithsum_fast.methods.answers import AnswerRecipes

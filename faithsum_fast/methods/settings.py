@@ -24,6 +24,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_CHECKER = "facebook/bart-large-mnli"
 ATTENTION_LAYERS = ("all", "last")
 PRESETS = ("paper",)
+CHECKING = ("combined", "entailment")
 LONG = ("chunk", "truncate", "error")
 # Options for one kind of model. The other kind refuses each, unless it has the value here, which has no effect.
 PROMPT_OPTIONS = {"method": "plain", "bullets": False, "temperature": 0, "top_p": 1} | dict.fromkeys(
@@ -84,6 +85,7 @@ class Settings:
     citations: bool = True
     check: bool = False
     checker: str | os.PathLike[str] = DEFAULT_CHECKER
+    checking: str = "combined"
     show_prompts: bool = False
     deterministic: bool = False
     splitter: str = Splitter.name
@@ -130,6 +132,7 @@ class Settings:
             check_choice("preset", self.preset, PRESETS)
             check_choice("style with the paper's preset", self.style, ("xsum", "ccsum", "cnndm"))
             check_choice("splitter with the paper's preset", self.splitter, (PUNKT.name,))
+        check_choice("checking", self.checking, CHECKING)
         check_choice("long", self.long, LONG)
         check_choice("splitter", self.splitter, SPLITTERS)
         if not (isinstance(self.language, str) and _LANGUAGE.fullmatch(self.language)):
@@ -251,7 +254,7 @@ class Settings:
 
     def record(self, names: Collection[str], leaving_out: Collection[str]) -> dict[str, Any]:
         """For a result row: those of the named settings that can change the answer."""
-        leaving_out = (*leaving_out, "show_prompts", "heads", "date", *(() if self.checks else ("checker",)))
+        leaving_out = (*leaving_out, "show_prompts", "heads", "date", *(() if self.checks else ("checker", "checking")))
         leaving_out += tuple(name for name in OCCASIONAL if getattr(self, name) == getattr(Settings, name))
         values = vars(self) | {"checker": os.fspath(self.checker), "dola_layers": copy(self.dola_layers)}
         if callable(function := self.attribution):

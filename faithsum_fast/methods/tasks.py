@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from faithsum_fast.attribution.sources import CITE_SOURCES
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.methods.settings import Settings, check_choice
-from faithsum_fast.results.columns import field_of
+from faithsum_fast.results.columns import Columns, field_of
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.templates import KEY_SENTENCES, Template
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:  # these import torch, and the commands name their task before
     from faithsum_fast.methods.rows import Fill
     from faithsum_fast.text.chat import ChatEncoder
 
+_OWN_KEYS = ("key_sentences", "scores")
+
 
 class Task(ABC):
     """All that differs between summarising and citing. It holds no state."""
@@ -25,7 +27,7 @@ class Task(ABC):
     quotas: tuple[str, ...]  # its options that change only speed and memory
 
     @abstractmethod
-    def check(self, settings: Settings) -> None:
+    def check(self, settings: Settings, columns: Columns) -> None:
         """Refuses settings that it cannot follow on any model."""
 
     @abstractmethod
@@ -57,8 +59,12 @@ class Summarizing(Task):
     settings = tuple(each.name for each in fields(Settings))
     quotas = ("batch_size", "memory", "input_thread", "speculate")
 
-    def check(self, settings: Settings) -> None:
-        """Every valid setting applies."""
+    def check(self, settings: Settings, columns: Columns) -> None:
+        own = [f"{role}_column" for role in _OWN_KEYS if role in columns] + ["attribution"] * callable(
+            settings.attribution
+        )
+        if len(own) > 1:
+            raise FaithsumError(f"{own[0]} and {own[1]} each choose the key sentences: give one of them")
 
     def check_checkpoint(self, settings: Settings, checkpoint: "Checkpoint") -> None:
         if not settings.source.pools:
@@ -83,15 +89,17 @@ class Summarizing(Task):
 
 class Citing(Task):
     settings = (
-        *("attribution", "heads", "attention_layers", "check", "checker"),
+        *("attribution", "heads", "attention_layers", "check", "checker", "checking"),
         *("prompt", "system", "question"),
         *("style", "instruction", "key_sentences", "long", "show_prompts"),
         *("splitter", "language", "date", "deterministic"),
     )
     quotas = ("batch_size", "memory", "input_thread")
 
-    def check(self, settings: Settings) -> None:
+    def check(self, settings: Settings, columns: Columns) -> None:
         check_choice("attribution for citing", settings.attribution, CITE_SOURCES)
+        if own := [role for role in _OWN_KEYS if role in columns]:
+            raise FaithsumError(f"{own[0]}_column applies only to summarising")
         if settings.prompt is not None and KEY_SENTENCES in Template(settings.prompt):
             raise FaithsumError("citing reads a summary with no key sentences, so its prompt cannot have them")
 

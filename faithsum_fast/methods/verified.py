@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from faithsum_fast.checking.support import Verdict
+from faithsum_fast.checking.support import SURE, Verdict
 from faithsum_fast.engine.requests import Generation, Recipe
 from faithsum_fast.methods.base import Sentence
 from faithsum_fast.methods.prompted import PromptedRecipes
@@ -20,7 +20,6 @@ from faithsum_fast.text.prompts import Message
 from faithsum_fast.text.sentences import Document
 
 MOST_REPAIRS = 4  # sentences of one summary for which alternatives are tried
-SURE = 0.9  # a sentence with less support is repaired, since below this the checker often passes a false one
 SPARE_TOKENS = 16  # by which an alternative may be longer than what it replaces
 REPEAT_SHARE = 0.7  # a sentence is a repetition if this share of its words are in one earlier sentence
 

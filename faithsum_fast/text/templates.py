@@ -29,9 +29,7 @@ class Template:
         for name in self._names:
             if name not in allowed:
                 known = ", ".join(f"{{{each}}}" for each in allowed)
-                raise FaithsumError(
-                    f"{option} has {{{name}}}, but takes only {known}. To send it, write {{{{{name}}}}}"
-                )
+                raise FaithsumError(f"{option} has {{{name}}}, but takes only {known}. As text it is {{{{{name}}}}}")
             if name != QUESTION and self._names.count(name) > 1:
                 raise FaithsumError(f"{option} has {{{name}}} more than once, so a citation would have no one place")
 
