@@ -23,11 +23,17 @@ class Rule:
     # and penalises the prompt too. Without a penalty they pick the same token.
     convention: Literal["paper", "transformers"] = "paper"
     log_probabilities: bool = False  # in place of logits, before the penalty, as beam search has it
+    temperature: float = 0.0  # above 0 it samples from the softmax of the scores over this; at 0 it takes the best
+    top_p: float = 1.0  # it samples from the fewest tokens that have this much of that probability
 
 
 @dataclass(frozen=True)
 class Generate:
-    """Greedy decoding of one sequence, or of a contrasted pair that receives the same tokens."""
+    """Decoding of one sequence, or of a contrasted pair that receives the same tokens.
+
+    `stop` is given the tokens so far, in the stepping thread, after each from number `min_new_tokens` on that is no
+    end token. True ends the text there. A request that starts again calls it again from the start.
+    """
 
     prompt: Sequence[int]
     max_new_tokens: int
@@ -44,6 +50,10 @@ class Generate:
     beams: int = 1  # more take no negative prompt
     written: int = 0  # of the prompt's last tokens, those that an earlier request wrote; they are penalised too
     draft_hint: Sequence[int] = ()  # tokens that the result may resemble; they are only a source of guesses
+    logprobs: bool = False
+    # A Search or a Lockstep can neither sample nor take a `stop`.
+    stop: Callable[[Sequence[int]], bool] | None = None
+    seed: int = 0  # with a token's index, `written` counted, it fixes that token's random draw
 
 
 @dataclass(frozen=True)
@@ -66,6 +76,7 @@ class Generation(NamedTuple):
     finish_reason: Literal["stop", "length"]
     mass: Tensor | None  # [tokens, sentences]; row t is the query that predicted token t
     gates: list[float] | None = None  # PROM's, for each token
+    logprobs: list[float] | None = None  # each token's log-softmax of the scores, before temperature and top-p
 
 
 class Exchange:
