@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -77,6 +78,7 @@ void define_readers(nb::module_& module) {
 
 void define_decoding(nb::module_& module) {
   using Picked = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+  using Logprobs = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
   using Mass = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
   nb::class_<Lookup>(module, "Lookup")
       .def(nb::init<const Tokens&, const Tokens&>(), "prompt"_a, "draft_hint"_a)
@@ -90,7 +92,12 @@ void define_decoding(nb::module_& module) {
       .def_ro("readers", &Rows::readers)
       .def_prop_ro("inputs", [](const Rows& self) { return nb::make_tuple(array(self.tokens), array(self.positions), array(self.slots)); })
       .def_prop_ro("copies", [](const Rows& self) { return array(self.copies); })
-      .def_prop_ro("greedy", [](const Rows& self) { return arrays(self.greedy); })
+      .def_prop_ro("inside",
+                   [](const Rows& self) {
+                     nb::dict named = arrays(self.inside);
+                     named["draws"] = array<int64_t>(self.inside.draws), named["logged"] = array(self.inside.logged);
+                     return named;
+                   })
       .def_prop_ro("outside", [](const Rows& self) { return arrays(self.outside); })
       .def_ro("placements", &Rows::placements, nb::rv_policy::copy);
   nb::class_<Placement>(module, "Placement")
@@ -106,14 +113,17 @@ void define_decoding(nb::module_& module) {
           "add",
           [](Decoding& self, const std::vector<std::tuple<Tokens, int32_t, Listed<Span>>>& listed, int32_t beams,
              const Tokens& draft_hint, int32_t most, int32_t least, int32_t rule, const Tokens& end_tokens, int32_t first_penalised,
-             int32_t ngram, const Listed<Sentence>& sentences, int32_t head_set, bool speculates, bool chosen_outside) {
+             int32_t ngram, const Listed<Sentence>& sentences, int32_t head_set, bool speculates, bool chosen_outside,
+             bool watched, bool logged, std::optional<int64_t> first_draw) {
             std::vector<Sequence> sequences;
             for (const auto& [tokens, origin, spans] : listed) sequences.push_back({tokens, origin, records<Span>(spans)});
             return self.add({sequences, beams, Lookup(sequences.at(0).tokens, draft_hint), most, least, rule, end_tokens,
-                             first_penalised, ngram, records<Sentence>(sentences), head_set, speculates, chosen_outside});
+                             first_penalised, ngram, records<Sentence>(sentences), head_set, speculates, chosen_outside, watched,
+                             logged, first_draw});
           },
           nb::kw_only(), "sequences"_a, "beams"_a, "draft_hint"_a, "max_new_tokens"_a, "min_new_tokens"_a, "rule"_a, "end_tokens"_a,
-          "first_penalised"_a, "no_repeat_ngram_size"_a, "sentences"_a, "head_set"_a, "speculates"_a, "chosen_outside"_a)
+          "first_penalised"_a, "no_repeat_ngram_size"_a, "sentences"_a, "head_set"_a, "speculates"_a, "chosen_outside"_a,
+          "watched"_a, "logged"_a, "first_draw"_a.none())
       .def("remove", &Decoding::remove)
       .def("allow_guesses", &Decoding::allow_guesses)
       .def("read", &Decoding::read, "first_row"_a, "least_chance"_a, "spare_rows"_a)
@@ -127,14 +137,21 @@ void define_decoding(nb::module_& module) {
         for (const auto& [token, chance] : listed) guesses.push_back({token, chance});
         self.offer(id, std::move(guesses));
       })
-      .def("record", [](Decoding& self, Picked picked, Mass mass) {
-        nb::list ended;
-        for (auto& [id, group] : self.record(picked.data(), picked.size(), mass.data(), mass.shape(0), mass.shape(1))) {
-          const Tokens& tokens = group.sequences[0].tokens;
-          ended.append(nb::make_tuple(id, Tokens(tokens.end() - group.written, tokens.end()), group.stopped, array<float>(std::move(group.mass))));
-        }
-        return ended;
-      });
+      .def("mass", [](const Decoding& self, int64_t id) { return array<float>(self.at(id).mass); })
+      .def("logprobs", [](const Decoding& self, int64_t id) { return self.at(id).logprobs; })
+      .def(
+          "record",
+          [](Decoding& self, Picked picked, std::optional<Logprobs> logprobs, Mass mass) {
+            if (logprobs && logprobs->size() != picked.size()) throw std::invalid_argument("there must be one log-probability for each token");
+            nb::list named;
+            for (const int64_t id : self.record(picked.data(), logprobs ? logprobs->data() : nullptr, picked.size(), mass.data(), mass.shape(0), mass.shape(1))) {
+              const SequenceGroup& group = self.at(id);
+              const Tokens& tokens = group.sequences[0].tokens;
+              named.append(nb::make_tuple(id, Tokens(tokens.end() - group.written, tokens.end()), group.stopped));
+            }
+            return named;
+          },
+          "picked"_a, "logprobs"_a.none(), "mass"_a);
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 // The stepping rule of every generation whose prompt is cached: guessing, penalties, bans and accepting guesses.
-// It is native so that a step runs no Python for a greedy generation.
+// It is native so that a step runs no Python for a generation, unless Python watches its tokens.
 #pragma once
 
 #include <array>
@@ -36,6 +36,9 @@ struct SequenceGroup {
   int32_t head_set;  // -1 with no pooling
   bool speculates;
   bool chosen_outside;  // its tokens come through `follow`, and not through `record`
+  bool watched;         // `record` names it whenever it has new tokens
+  bool logged;          // it keeps each token's log-probability
+  std::optional<int64_t> first_draw;  // if it samples, the number of its first token's random draw
 
   int32_t written = 0;
   bool stopped = false;
@@ -46,6 +49,7 @@ struct SequenceGroup {
   std::optional<Pair> deferred = {};  // the row and choice that give its last token, while that is a placeholder
   std::vector<Pair> copies = {};      // from slot, to slot: the keys that reordered beams need before their next step
   std::vector<float> mass = {};       // [written, sentences]
+  std::vector<float> logprobs = {};
 
   bool ended() const { return stopped || written >= max_new_tokens; }
   bool waits() const { return in_step || ended(); }
@@ -58,6 +62,8 @@ struct Choices {
   std::vector<Pair> rows;  // the positive row, and the negative one or -1
   Tokens rules;
   std::vector<Pair> penalised, banned;  // choice, token
+  std::vector<std::array<int64_t, 2>> draws;  // a choice that is sampled, and the number of its random draw
+  std::vector<int32_t> logged;                // the choices whose log-probability is needed
 };
 
 // Where a group whose tokens are chosen outside stands in a step.
@@ -71,7 +77,7 @@ struct Rows {
   Readers readers;
   Tokens tokens, positions, slots;
   std::vector<Pair> copies;
-  Choices greedy, outside;
+  Choices inside, outside;
   std::vector<Placement> placements;
 };
 
@@ -122,7 +128,7 @@ class Decoding {
     Rows rows;
     for (auto& [id, group] : groups) {
       if (group.waits()) continue;
-      Choices& choices = group.chosen_outside ? rows.outside : rows.greedy;
+      Choices& choices = group.chosen_outside ? rows.outside : rows.inside;
       group.in_step = true;
       group.first_row = first_row + int32_t(rows.tokens.size()), group.first_choice = int32_t(choices.rows.size());
       if (const int32_t each = group.rows_each(); group.chosen_outside)
@@ -133,7 +139,7 @@ class Decoding {
     return rows;
   }
 
-  // Lets the next `read` come before this step's `record`, unless the step could guess. Until then each greedy group
+  // Lets the next `read` come before this step's `record`, unless the step could guess. Until then a group chosen inside
   // ends in a placeholder: a negative token, which counts back from the end of the step's `count` picked tokens.
   bool defer(int32_t count) {
     if (could_guess) return false;
@@ -145,37 +151,37 @@ class Decoding {
     return behind = true;
   }
 
-  // Takes the token picked for each greedy choice of the oldest step not yet recorded, and its mass [rows, width].
-  // A negative token says that none could be picked, and ends its group. Removes and returns the groups that ended.
-  std::map<int64_t, SequenceGroup> record(const int64_t* picked, size_t count, const float* mass, size_t mass_rows, size_t width) {
+  // Takes the `count` tokens picked inside in the oldest step not yet recorded, with their log-probabilities, if any
+  // group keeps them, and the step's mass [rows, width]. A negative token says that none could be picked, and ends its
+  // group. Returns the groups that have ended, which the caller must remove, and the watched ones with new tokens.
+  std::vector<int64_t> record(const int64_t* picked, const float* logprobs, size_t count, const float* mass, size_t mass_rows, size_t width) {
     const auto take = [&](SequenceGroup& group, size_t row, size_t choice) {
       const size_t sentences = group.sentences.size();
       if (choice >= count) throw std::invalid_argument("there must be one token for each choice");
       if (sentences && (row >= mass_rows || sentences > width)) throw std::invalid_argument("the mass lacks rows or sentences");
+      if (group.logged && !logprobs) throw std::invalid_argument("the log-probabilities are missing");
       if (sentences) group.mass.insert(group.mass.end(), mass + row * width, mass + row * width + sentences);
+      if (group.logged) group.logprobs.push_back(logprobs[choice]);
       const int32_t token = int32_t(picked[choice]);
       group.stopped = token < 0 || std::count(group.end_tokens.begin(), group.end_tokens.end(), token);
       return token;
     };
     const bool late = std::exchange(behind, false);
-    std::map<int64_t, SequenceGroup> ended;
-    for (auto next = groups.begin(); next != groups.end();) {
-      const auto current = next++;
-      SequenceGroup& group = current->second;
+    std::vector<int64_t> named;
+    for (auto& [id, group] : groups) {
+      if (group.chosen_outside || !(late ? group.deferred.has_value() : group.in_step)) continue;
       if (const auto place = std::exchange(group.deferred, std::nullopt)) {
         const int32_t token = take(group, (*place)[0], (*place)[1]);
         for (Sequence& sequence : group.sequences) sequence.tokens.back() = token;
         group.lookup.append(token);
       }
-      for (size_t ahead = 0; !late && group.in_step && !group.chosen_outside && !group.ended(); ++ahead) {
+      for (size_t ahead = 0; !late && group.in_step && !group.ended(); ++ahead) {
         const int32_t token = take(group, group.first_row + ahead, group.first_choice + ahead);
         accept(group, &token);
       }
-      if (group.chosen_outside || !group.ended()) continue;
-      sequences -= group.sequences.size();
-      ended.insert(groups.extract(current));
+      if (group.watched || group.ended()) named.push_back(id);
     }
-    return ended;
+    return named;
   }
 
   // Takes, for each beam, the beam that it continues and its next token. Returns whether that token was guessed, so
@@ -235,6 +241,8 @@ class Decoding {
         if (const size_t size = group.no_repeat_ngram_size; size && size <= tokens.size())
           for (auto token = tokens.begin() + (size - 1); token != tokens.end(); ++token)
             if (std::equal(token - (size - 1), token, tokens.end() - (size - 1))) mark(choices.banned, token, token + 1);
+        if (group.first_draw) choices.draws.push_back({int64_t(choices.rows.size()), *group.first_draw + group.written + ahead});
+        if (group.logged) choices.logged.push_back(int32_t(choices.rows.size()));
         const bool contrasted = int32_t(group.sequences.size()) > group.beams;
         choices.rows.push_back({group.first_row + beam * each + ahead, contrasted ? negative + ahead : -1});
         choices.rules.push_back(group.rule);

@@ -127,7 +127,7 @@ def _converse(engine: Engine, quota: Quota, rows: Sequence[Generate], chooser: C
             engine.run_until(lambda: exchange.open or handle.done())
             if handle.done():
                 return handle.result()
-            _, scores, logits = zip(*exchange.question, strict=True)
+            _, scores, logits, _ = zip(*exchange.question, strict=True)
             with torch.inference_mode(False), torch.no_grad():  # the caller may keep these tensors and change them
                 exchange.answers.append(chooser.choose(torch.stack(scores), torch.stack(logits).float()))
             engine.wake()

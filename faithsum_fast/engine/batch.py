@@ -24,9 +24,10 @@ class BatchBuilder:
         self.decoding: NativeReaders | None = None
         self.decoding_inputs = np.empty((3, 0), np.int64)
         self.has_placeholders = False  # negative tokens, which stand for those that the last step is still picking
-        self.greedy: Choices | None = None
+        self.inside: Choices | None = None  # for the sampler to choose
         self.outside: Choices | None = None  # for beam search and callers, who choose from the scores
         self.best_tokens: list[int] = []  # to list for each of those; 0 asks for the whole scores
+        self.log_totals = False  # whether one of those needs log-probabilities
         self.copies = np.empty((0, 2), np.int64)  # from slot, to slot
         self.prefill: list[Chunk] = []
         self.new_sources: list[Source] = []
@@ -61,7 +62,8 @@ class BatchBuilder:
 class StepOutput(NamedTuple):
     """The next step may overwrite `mass`."""
 
-    tokens: Tensor | None = None  # [greedy choices], on the CPU
+    tokens: Tensor | None = None  # [choices made inside], on the CPU
+    logprobs: Tensor | None = None  # of those tokens, if any is logged; the others' mean nothing
     picks: abc.Sequence[Picked] = ()  # for the choices made outside
     log_odds: Tensor | None = None  # [targets], on the CPU
     mass: Tensor | None = None  # [read rows, sentences], on the CPU

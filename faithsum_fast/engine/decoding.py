@@ -11,6 +11,7 @@ import torch
 
 from faithsum_fast.engine.batch import BatchBuilder, StepOutput
 from faithsum_fast.engine.config import Speculation
+from faithsum_fast.engine.draws import first_draw
 from faithsum_fast.engine.requests import Generation, Move, NotFiniteError, Rule
 from faithsum_fast.engine.sampler import Choices
 from faithsum_fast.engine.sequence import SequenceGroup
@@ -46,7 +47,7 @@ class _Numbering:
 
 
 class Decoding:
-    """Owns the groups whose prompts are cached. Python meets a greedy one when it joins and when it ends."""
+    """Owns the groups whose prompts are cached. Without a `stop`, Python meets one only at its start and end."""
 
     def __init__(self) -> None:
         self.state = native.Decoding()
@@ -76,6 +77,9 @@ class Decoding:
             head_set=numbers[1],
             speculates=speculates,
             chosen_outside=best is not None,
+            watched=request.stop is not None,
+            logged=request.logprobs,
+            first_draw=first_draw(request.seed) + request.written if rule.temperature else None,
         )
         self._members[group.id] = group, owner, best, *numbers
 
@@ -104,31 +108,53 @@ class Decoding:
         if rows.readers.rows:
             batch.decoding = NativeReaders(rows.readers, HeadSets(self._head_sets.values))
             batch.decoding_inputs, batch.copies = np.stack(rows.inputs), rows.copies
-            both = (Choices(list(self._rules.values), **arrays) for arrays in (rows.greedy, rows.outside))
-            batch.greedy, batch.outside = (each if len(each.pairs) else None for each in both)
+            both = (Choices(list(self._rules.values), **arrays) for arrays in (rows.inside, rows.outside))
+            batch.inside, batch.outside = (each if len(each.pairs) else None for each in both)
         for place in rows.placements:
             group, owner, best, *_ = self._members[place.id]
             group.rows = slice(place.first_row, place.first_row + place.rows)
             group.choices, owners[owner] = slice(place.first_choice, place.first_choice + place.choices), None
             batch.best_tokens += [best or 0] * place.choices
+            batch.log_totals |= group.request.logprobs
             batch.add_cross(group.source, place.rows)
         return list(owners)
 
     def record(self, output: StepOutput) -> Iterator[tuple[Any, Generation | Exception]]:
-        """Yields the greedy generations that have ended, each with its owner."""
+        """Yields the generations chosen inside that have ended, each with its owner."""
+        if output.tokens is None:
+            return
         mass = _NO_MASS if output.mass is None else output.mass.numpy()
-        for key, tokens, stopped, own in (
-            () if output.tokens is None else self.state.record(output.tokens.numpy(), mass)
-        ):
-            group, owner = self._forget(key)
-            pooled = torch.from_numpy(own).view(len(tokens), len(own) // len(tokens)) if group.request.pooling else None
-            generation = Generation(tokens, "stop" if stopped else "length", pooled)
-            yield owner, NotFiniteError() if tokens[-1] == NOT_FINITE else generation
+        logprobs = None if output.logprobs is None else output.logprobs.numpy()
+        for key, tokens, stopped in self.state.record(output.tokens.numpy(), logprobs, mass):
+            group, owner, *_ = self._members[key]
+            if (result := self._result(key, group, tokens, stopped)) is not None:
+                self.remove(group)
+                yield owner, result
 
-    def _forget(self, key: int) -> tuple[SequenceGroup, Any]:
-        group, owner, _, rule, head_set = self._members.pop(key)
+    def _result(
+        self, key: int, group: SequenceGroup, tokens: list[int], stopped: bool
+    ) -> Generation | Exception | None:
+        """None if the group goes on. `stopped` says that the last token is an end token, or NOT_FINITE."""
+        request = group.request
+        try:
+            if length := group.stopping_point(tokens, len(tokens) - stopped):
+                tokens, stopped = tokens[:length], True
+        except Exception as error:  # the caller's own, so it costs this request alone
+            return error
+        if tokens[-1] == NOT_FINITE:
+            return NotFiniteError()
+        if not stopped and len(tokens) < request.max_new_tokens:
+            return None
+        mass, count = None, len(tokens)
+        if request.pooling:
+            width = len(request.pooling.sentences)
+            mass = torch.from_numpy(self.state.mass(key)[: count * width]).view(count, width)
+        logprobs = self.state.logprobs(key)[:count] if request.logprobs else None
+        return Generation(tokens, "stop" if stopped else "length", mass, logprobs=logprobs)
+
+    def _forget(self, key: int) -> None:
+        group, _, _, rule, head_set = self._members.pop(key)
         group.id = None
         self._rules.give(rule)
         if head_set >= 0:
             self._head_sets.give(head_set)
-        return group, owner

@@ -160,7 +160,7 @@ class Engine(SharedLoop):
     def _record_deferred(self) -> None:
         if collect := self._deferred:
             self._deferred = None
-            self.scheduler.record_greedy(collect())
+            self.scheduler.record_inside(collect())
 
     def _work_ahead(self) -> None:
         """Gets the next step's requests ready."""

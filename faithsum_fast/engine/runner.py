@@ -52,11 +52,11 @@ class ModelRunner:
             ran, hidden = self._recordings.forward(planned)
             logits = partial(model.step_logits, ran, hidden)
             sampler = Sampler(model, logits, ran.early, logit_rows, planned.awaited)
-            tokens, count = None, 0 if batch.greedy is None else len(batch.greedy.pairs)
-            if batch.greedy is not None:
-                tokens = sampler.tokens(batch.greedy) if ran.picked is None else ran.picked[:count]
+            tokens, logprobs, count = None, None, 0 if batch.inside is None else len(batch.inside.pairs)
+            if batch.inside is not None:
+                tokens, logprobs = sampler.tokens(batch.inside) if ran.picked is None else (ran.picked[:count], None)
                 self._picked = tokens.clamp(min=0) if self.config.overlap else None  # NOT_FINITE is no token
-            tokens, mass = self._download(tokens), self._download(ran.mass)
+            tokens, logprobs, mass = map(self._download, (tokens, logprobs, ran.mass))
             arrived = self._arrived = None if stream is None else stream.record_event()
 
         @self.on_device()
@@ -65,7 +65,10 @@ class ModelRunner:
                 arrived.synchronize()
             return StepOutput(
                 tokens=None if tokens is None else tokens.cpu(),
-                picks=() if batch.outside is None else sampler.picks(batch.outside, batch.best_tokens),
+                logprobs=None if logprobs is None else logprobs.cpu(),
+                picks=()
+                if batch.outside is None
+                else sampler.picks(batch.outside, batch.best_tokens, batch.log_totals),
                 log_odds=log_odds(logits, list(batch.targets), list(batch.targets.values()), logit_rows)
                 if batch.targets
                 else None,
@@ -104,10 +107,10 @@ class ModelRunner:
             families = [[reader] for reader in readers]
             return AttentionPlan(families, config.heads, config.kv_heads, device, rest) if readers or rest else None
 
-        cross, choices = plan([reader for _, reader in batch.cross]), batch.greedy or batch.outside
+        cross, choices = plan([reader for _, reader in batch.cross]), batch.inside or batch.outside
         sources = [source for source, reader in batch.cross for _ in range(reader.queries)]
         # A graph holds the logits of all its rows at once.
-        in_graph = batch.greedy and batch.greedy.fixed and len(tokens) <= self.config.logit_rows
+        in_graph = batch.inside and batch.inside.fixed and len(tokens) <= self.config.logit_rows
         return Step(
             tokens=torch.from_numpy(tokens),
             positions=torch.from_numpy(positions),
@@ -120,5 +123,5 @@ class ModelRunner:
             cross=Cross(cross, sources) if cross else None,
             by_head=[] if batch.by_head else None,
             awaited=self._picked if batch.has_placeholders else None,
-            choices=batch.greedy if in_graph else None,
+            choices=batch.inside if in_graph else None,
         )

@@ -1,4 +1,4 @@
-"""From final states to tokens: contrast, DoLa, penalties and bans, for all of a step's rows together."""
+"""From final states to tokens: contrast, DoLa, penalties, bans and sampling, for all of a step's rows together."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from faithsum_fast.engine.draws import sample
 from faithsum_fast.engine.requests import Rule
 from faithsum_fast.models.base import Model
 from faithsum_fast.ops.backend import upload
@@ -26,6 +27,7 @@ from faithsum_fast.ops.vocabulary import (
 
 DOLA_LOG_CUTOFF = math.log(0.1)
 RUN = 64  # tokens
+SCORED_SHARE = 16  # one in so many of the logits' rows is sampled at once, since sorting takes several copies
 
 Logits = Callable[[np.ndarray], Tensor]  # from rows of a step to their logits, [rows, vocabulary]
 
@@ -36,6 +38,7 @@ class Picked(NamedTuple):
     best: Sequence[tuple[float, int]]  # (score, token), best first; none if the logits are not finite
     scores: Tensor | None = None  # [vocabulary]
     logits: Tensor | None = None
+    log_total: float = 0.0  # beside the best tokens, if asked for: the log-sum-exp of all scores
 
 
 class Choices(NamedTuple):
@@ -46,11 +49,14 @@ class Choices(NamedTuple):
     kinds: np.ndarray  # [choices]: which of the rules
     penalised: np.ndarray  # [any, 2]: a choice and a token, in order of choice
     banned: np.ndarray
+    draws: np.ndarray = np.empty((0, 2), np.int64)  # [any, 2]: a choice that is sampled, and the number of its draw
+    logged: np.ndarray = np.empty(0, np.int32)  # [any]: the choices whose log-probability is needed
 
     @property
     def fixed(self) -> bool:
-        """Whether `pick_rules` is all that the rules say, so that nothing in them depends on the logits."""
-        return not any(rule.dola_layers or rule.adaptive for rule in self.rules)
+        """Whether the best token under `pick_rules` is all that is wanted, so that a graph can pick it."""
+        by_logits = any(rule.dola_layers or rule.adaptive for rule in self.rules)
+        return not (by_logits or len(self.draws) or len(self.logged))
 
     def pick_rules(self) -> np.ndarray:
         """[choices, 5] fp32"""
@@ -73,7 +79,28 @@ class Choices(NamedTuple):
                 each[slice(*each[:, 0].searchsorted([start, end]))] - (start, 0)
                 for each in (self.penalised, self.banned)
             ]
-            yield Choices(self.rules, self.pairs[start:end], self.kinds[start:end], *marks)
+            draws = self.draws[slice(*self.draws[:, 0].searchsorted([start, end]))] - (start, 0)
+            logged = self.logged[slice(*self.logged.searchsorted([start, end]))] - start
+            yield Choices(self.rules, self.pairs[start:end], self.kinds[start:end], *marks, draws, logged)
+
+
+class _Picking(NamedTuple):
+    """What `contrast_and_pick` takes."""
+
+    logits: Tensor
+    pairs: Pairs
+    rules: Tensor
+    marks: Tensor | None
+
+    def scores(self, index: Tensor) -> Tensor:
+        """[index, vocabulary], of some of the choices."""
+        rules, marks = (
+            self.rules.index_select(0, index),
+            None if self.marks is None else self.marks.index_select(0, index),
+        )
+        _, scores = contrast_and_pick(self.logits, self.pairs.select(index), rules, marks, keep_scores=True)
+        assert scores is not None
+        return scores
 
 
 class Sampler:
@@ -85,25 +112,59 @@ class Sampler:
         self._model, self._logits, self._early, self._logit_rows = model, logits, early, logit_rows
         self._awaited = awaited
 
-    def tokens(self, choices: Choices) -> Tensor:
-        """[choices], on the device. Nothing here waits for it."""
-        return torch.cat([self._pick(group, False)[0] for group in choices.groups(self._logit_rows)])
+    def tokens(self, choices: Choices) -> tuple[Tensor, Tensor | None]:
+        """[choices] on the device, and their log-probabilities if any is logged. Nothing here waits for it."""
+        tokens, logprobs = [], []
+        for group in choices.groups(self._logit_rows):
+            picking, _ = self._picking(group)
+            tokens.append(contrast_and_pick(*picking)[0])
+            self._sample(picking, group, tokens[-1])
+            if len(choices.logged):
+                logprobs.append(self._logprobs(picking, group.logged, tokens[-1]))
+            del picking  # before the next group's logits are made
+        return torch.cat(tokens), torch.cat(logprobs) if logprobs else None
 
-    def picks(self, choices: Choices, best_tokens: Sequence[int]) -> list[Picked]:
+    def picks(self, choices: Choices, best_tokens: Sequence[int], log_totals: bool) -> list[Picked]:
         """For each choice, that many of its best tokens, or at 0 all its scores."""
         picks: list[Picked] = []
         for group in choices.groups(self._logit_rows):
-            tokens, scores, logits, rows = self._pick(group, True)
+            picking, rows = self._picking(group)
+            tokens, scores = contrast_and_pick(*picking, keep_scores=True)
             assert scores is not None
             counts = best_tokens[len(picks) : len(picks) + len(rows)]
             best = _best(scores, max(counts)) if any(counts) else ()
+            totals = _log_totals(scores) if log_totals else [0.0] * len(rows)
             for i, token in enumerate(tokens.tolist()):
                 listed = best[i] if counts[i] and token != NOT_FINITE else ()
-                picks.append(Picked(listed) if counts[i] else Picked((), scores[i], logits[rows[i]]))
+                picks.append(
+                    Picked(listed, log_total=totals[i]) if counts[i] else Picked((), scores[i], picking.logits[rows[i]])
+                )
         return picks
 
-    def _pick(self, choices: Choices, keep_scores: bool) -> tuple[Tensor, Tensor | None, Tensor, np.ndarray]:
-        """Tokens and their scores; the logits, and each choice's own row in them."""
+    def _sample(self, picking: _Picking, choices: Choices, tokens: Tensor) -> None:
+        """Puts drawn tokens in place of the best ones, for the choices that sample. No other's scores are written."""
+        for own, draws in (part.T.copy() for part in self._few_at_a_time(choices.draws)):
+            index, rules = upload(own, tokens.device), [choices.rules[kind] for kind in choices.kinds[own]]
+            temperatures, top_ps = np.array([(rule.temperature, rule.top_p) for rule in rules], np.float64).T
+            scores, best = picking.scores(index), tokens.index_select(0, index)
+            # An infinite score leaves nothing to draw from, or no choice.
+            drawable = (best != NOT_FINITE) & scores.gather(1, best.clamp(min=0)[:, None])[:, 0].isfinite()
+            tokens.index_copy_(0, index, torch.where(drawable, sample(scores, draws, temperatures, top_ps), best))
+
+    def _logprobs(self, picking: _Picking, logged: np.ndarray, tokens: Tensor) -> Tensor:
+        logprobs = torch.zeros_like(tokens, dtype=torch.float32)
+        for own in self._few_at_a_time(logged):
+            index = upload(own.astype(np.int64), tokens.device)
+            chosen = tokens.index_select(0, index).clamp(min=0)[:, None]
+            logprobs.index_copy_(0, index, picking.scores(index).log_softmax(1).gather(1, chosen)[:, 0])
+        return logprobs
+
+    def _few_at_a_time(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        most = max(1, self._logit_rows // SCORED_SHARE)
+        return (rows[start : start + most] for start in range(0, len(rows), most))
+
+    def _picking(self, choices: Choices) -> tuple[_Picking, np.ndarray]:
+        """With each choice's own row in the logits."""
         device, needed = self._model.device, choices.pairs != NO_ROW
         logits = self._logits(choices.pairs[needed])
         local = np.where(needed, needed.cumsum().reshape(-1, 2) - 1, NO_ROW)
@@ -121,7 +182,7 @@ class Sampler:
         if len(choices.penalised) or len(choices.banned):
             marked = filled(upload(choices.marked(logits.shape[1]), device), self._awaited)
             marks = marks_of(marked, len(local), logits)
-        return *contrast_and_pick(logits, pairs, rules, marks, keep_scores), logits, local[:, 0]
+        return _Picking(logits, pairs, rules, marks), local[:, 0]
 
     def _add_early(
         self, logits: Tensor, own_rows: np.ndarray, step_rows: np.ndarray, layers: Sequence[int]
@@ -145,6 +206,11 @@ def _best(scores: Tensor, top: int) -> Sequence[Sequence[tuple[float, int]]]:
     near = torch.cat([(runs[..., None] * RUN + tokens[:RUN]).flatten(1), tokens[whole:].expand(rows, -1)], 1)
     values, places = scores.gather(1, near).topk(min(top, vocabulary))
     return [list(zip(*row, strict=True)) for row in zip(values.tolist(), near.gather(1, places).tolist(), strict=True)]
+
+
+def _log_totals(scores: Tensor) -> list[float]:
+    """Each row's log-sum-exp. `logsumexp` would sum a lone row in another order than one in a batch."""
+    return (scores.amax(1) - scores.log_softmax(1).amax(1)).tolist()
 
 
 def _pick_rule(rule: Rule, contrasted: bool) -> PickRule:

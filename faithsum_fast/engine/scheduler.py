@@ -109,18 +109,18 @@ class Scheduler:
             if request in self._running or request in self._decoding:  # it may have been removed since
                 self._update(request, request.record, output, self.decoding)
         self._in_step = []
-        self.record_greedy(output)
+        self.record_inside(output)
 
     def defer(self, batch: BatchBuilder) -> bool:
-        """Whether the next batch may be scheduled before this one's output goes to `record_greedy`.
+        """Whether the next batch may be scheduled before this one's output goes to `record_inside`.
 
         It may not if Python chooses from that output, or if the next one should guess from it.
         """
-        if batch.greedy is None or self._in_step or not self._decoding:
+        if batch.inside is None or self._in_step or not self._decoding:
             return False
-        return self.decoding.state.defer(len(batch.greedy.pairs))
+        return self.decoding.state.defer(len(batch.inside.pairs))
 
-    def record_greedy(self, output: StepOutput) -> None:
+    def record_inside(self, output: StepOutput) -> None:
         for request, generation in self.decoding.record(output):
             self._update(request, request.finish, generation)
 

@@ -81,6 +81,7 @@ class SequenceGroup:
 
     id: int | None = None  # in the native decoding state, while it is there
     rows = choices = slice(0)  # in its last step, if its tokens are chosen outside that state
+    _offered = 0  # tokens that the request's `stop` has seen
 
     def __init__(self, request: Generate, config: ModelConfig) -> None:
         def sequence(prompt: abc.Sequence[int], origin: int = 0, **more: Any) -> Sequence:
@@ -93,6 +94,15 @@ class SequenceGroup:
         self.writers = [sequence(request.prompt, pinned=request.pin_prompt) for _ in range(request.beams)]
         self.writers += [] if request.negative is None else [sequence(request.negative, request.negative_origin)]
         self.sequences = [self.source, *self.writers] if self.source else self.writers
+
+    def stopping_point(self, tokens: list[int], count: int) -> int:
+        """Offers `stop` each new prefix of the first `count` tokens. The length of the one that it takes, or 0."""
+        if (stop := self.request.stop) is not None:
+            first, self._offered = max(self._offered + 1, self.request.min_new_tokens), count
+            for length in range(first, count + 1):
+                if stop(tokens[:length]):
+                    return length
+        return 0
 
 
 def check_fit(config: ModelConfig, prompt: abc.Sequence[int], new_tokens: int, origin: int = 0) -> None:

@@ -11,7 +11,7 @@ from faithsum_fast.engine.batch import BatchBuilder, StepOutput
 from faithsum_fast.engine.beams import Beams
 from faithsum_fast.engine.config import Quota
 from faithsum_fast.engine.decoding import Decoding
-from faithsum_fast.engine.requests import Generate, Generation, Lockstep, NotFiniteError, Score, Search
+from faithsum_fast.engine.requests import Generate, Generation, Lockstep, Move, NotFiniteError, Score, Search
 from faithsum_fast.engine.sampler import Picked
 from faithsum_fast.engine.sequence import Sequence, SequenceGroup, SourceSequence, check_fit
 from faithsum_fast.errors import FaithsumError
@@ -55,6 +55,12 @@ class GenerateState(RequestState):
     def _set_up(self, request: Generate) -> None:
         if request.beams > 1 or request.source is not None:
             raise ValueError("beams and sources need a Search or a Lockstep")
+        if request.max_new_tokens < 1:
+            raise FaithsumError(f"max_new_tokens must be at least 1, not {request.max_new_tokens}")
+        if not 0 <= request.rule.temperature < math.inf:
+            raise FaithsumError(f"temperature must be 0 or a positive number, not {request.rule.temperature!r}")
+        if not 0 <= request.rule.top_p <= 1:
+            raise FaithsumError(f"top_p must be from 0 to 1, not {request.rule.top_p!r}")
         self.groups = [SequenceGroup(request, self.config)]
         if (tokens := len(request.prompt) + request.reserve_tokens) > self.quota.cache_tokens:
             raise self.quota.refusal(tokens)
@@ -66,6 +72,10 @@ class GenerateState(RequestState):
 class SearchState(RequestState):
     def _set_up(self, search: Search) -> None:
         request = search.generate
+        if request.rule.temperature:
+            raise FaithsumError("sampling needs a decoder-only model: with beam search, temperature must be 0")
+        if request.stop is not None:
+            raise ValueError("a Search takes no `stop`")
         self.groups, self._written = [SequenceGroup(request, self.config)], 0
         # With one beam, stopping at the first end token makes the search greedy decoding.
         stopping = request.beams == 1 or search.early_stopping
@@ -74,6 +84,7 @@ class SearchState(RequestState):
         )
         self._mass: list[Tensor] = []  # of each step, [beams, sentences]
         self._gates: list[list[float]] = []
+        self._logprobs: list[dict[Move, float]] = []  # of each step's candidates
 
     def join(self, batch: BatchBuilder, decoding: Decoding) -> None:
         decoding.add(self.groups[0], self, False, self._beams.candidates, self.request.no_repeat_ngram_size)
@@ -89,6 +100,8 @@ class SearchState(RequestState):
         at_limit = self._written == request.max_new_tokens
         forced = (at_limit and search.forced_last) or (self._written == 1 and search.forced_first) or ()
         candidates = self._beams.rank([[(0.0, t) for t in forced] or each.best for each in output.picks[group.choices]])
+        if request.logprobs:
+            self._logprobs.append(_logprobs(output.picks[group.choices], forced))
         ends = [at_limit or each.token in request.end_tokens for each in candidates]
         decoding.follow(group, self._beams.advance(candidates, ends))
         if self._beams.done:
@@ -96,17 +109,24 @@ class SearchState(RequestState):
             cut = len(tokens) == request.max_new_tokens and (forced or tokens[-1] not in request.end_tokens)
             mass = [step[beam] for step, beam in zip(self._mass, path, strict=False)]
             gates = [step[beam] for step, beam in zip(self._gates, path, strict=False)]
-            self.finish(
-                Generation(
-                    list(tokens), "length" if cut else "stop", torch.stack(mass) if mass else None, gates or None
-                )
-            )
+            logprobs = [step[beam, token] for step, beam, token in zip(self._logprobs, path, tokens, strict=False)]
+            stacked = torch.stack(mass) if mass else None
+            self.finish(Generation(list(tokens), "length" if cut else "stop", stacked, gates or None, logprobs or None))
+
+
+def _logprobs(picks: abc.Sequence[Picked], forced: abc.Sequence[int]) -> dict[Move, float]:
+    """Of every beam's best tokens. Forced tokens are all that can be chosen, and equally good."""
+    if forced:
+        return {(beam, token): math.log(1 / len(forced)) for beam in range(len(picks)) for token in forced}
+    return {(beam, token): score - pick.log_total for beam, pick in enumerate(picks) for score, token in pick.best}
 
 
 class LockstepState(RequestState):
     """It waits for its caller's answers outside the batch, so that a slow caller holds up nobody else."""
 
     def _set_up(self, request: Lockstep) -> None:
+        if any(row.rule.temperature or row.stop is not None or row.logprobs for row in request.rows):
+            raise ValueError("a Lockstep's caller has the scores, and does its own sampling and stopping")
         self.groups, self._turn = [SequenceGroup(row, self.config) for row in request.rows], 0
         self.questions: deque[list[Picked]] = deque()  # for the next token, then for the one after each guess
 

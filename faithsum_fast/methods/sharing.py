@@ -49,6 +49,8 @@ def _key(request: Request) -> Hashable:
         return object()
     if isinstance(request, Generate) and request.negative is None:
         request = replace(request, rule=replace(request.rule, alpha=0.0))
+    if isinstance(request, Generate) and not request.rule.temperature:
+        request = replace(request, rule=replace(request.rule, top_p=1.0), seed=0)
     return tuple(
         _frozen(getattr(request, each.name))
         for each in fields(request)

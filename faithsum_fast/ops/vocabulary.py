@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -42,6 +43,12 @@ class Pairs:
         table = np.array(pairs, np.int32).reshape(-1, 2)
         self.lowest, self.highest = table.min(0).tolist(), int(table.max())
         self.tensor = upload(table, device)  # [pairs, 2]
+
+    def select(self, index: Tensor) -> "Pairs":
+        """Some of them, which lie within the same bounds."""
+        some = copy(self)
+        some.tensor = self.tensor.index_select(0, index)
+        return some
 
 
 def contrast_and_pick_twin(

@@ -70,7 +70,7 @@ def test_a_perfect_draft_follows_the_rule_and_reads_a_prompt_once(llama, drafts,
     request = Generate(prompt, 30, 30, range(90), prompt[:-2] if RULES[rule].alpha else None, rule=RULES[rule])
     engine = drafting(model, drafts["same"], step_tokens=32)
     _, steps, passes = run_counted(engine, [request])
-    assert sum(step.greedy is not None for step in steps) <= 6
+    assert sum(step.inside is not None for step in steps) <= 6
     assert sum(len(each.tokens) - each.reads for each in passes) in range(89, 93)
     assert not any(each.prefill_plan for each in run_counted(engine, [request])[2])
 

@@ -31,7 +31,7 @@ def expected(request):
 def run(batch, pool):
     tokens, _, slots = batch.inputs().tolist()
     pool.update(zip(slots, tokens, strict=True))
-    if batch.greedy is None:
+    if batch.inside is None:
         return StepOutput()
     seen = [
         [pool[slot] for slot in slots_of(spans)[: position + 1 + query]]
@@ -39,7 +39,7 @@ def run(batch, pool):
         for query in range(queries)
     ]
     return StepOutput(
-        torch.tensor([next_token(*(seen[row] for row in pair if row >= 0)) for pair in batch.greedy.pairs])
+        torch.tensor([next_token(*(seen[row] for row in pair if row >= 0)) for pair in batch.inside.pairs])
     )
 
 
