@@ -8,6 +8,7 @@ from faithsum_fast.evaluation.base import Example, Options, Scorer, Values, rati
 from faithsum_fast.models.loading import load_tokenizer
 from faithsum_fast.prom.examples import PREFIX, copy_labels
 from faithsum_fast.prom.pairs import fragment_lengths
+from faithsum_fast.text.sentences import split_sentences
 
 NGRAM_SIZES = (1, 2, 3, 4)
 POSITION_BINS = 20
@@ -24,7 +25,7 @@ def load_novelty(_: Options) -> Scorer:
 
 
 def load_length(_: Options) -> Scorer:
-    return lambda examples: [{"words": len(example.summary.split())} for example in examples]
+    return partial(map, _length)
 
 
 def load_copied(options: Options) -> Scorer:
@@ -33,6 +34,10 @@ def load_copied(options: Options) -> Scorer:
 
 def load_positions(options: Options) -> Scorer:
     return partial(map, partial(_positions, _encoder(options.copy_tokenizer)))
+
+
+def _length(example: Example) -> Values:
+    return {"words": len(example.summary.split()), "sentence_count": len(split_sentences(example.summary))}
 
 
 def _fragments(example: Example) -> Values:

@@ -12,32 +12,32 @@ from faithsum_fast.results.summary import FORMAT
 
 def settings_of(row: Mapping[str, Any] | Unreadable) -> dict[str, Any]:
     """Those that decided a result's summary. A plain row has none."""
-    if isinstance(row, Unreadable) or not _is_result(row):
+    if isinstance(row, Unreadable) or not is_result(row):
         return {}
     return {name: value for name, value in row.get("settings", {}).items() if name != "columns" and value is not None}
 
 
-def _is_result(row: Mapping[str, Any]) -> bool:
+def is_result(row: Mapping[str, Any]) -> bool:
     return "format" in row and isinstance(row.get("input"), Mapping)
 
 
 def example_of(row: Mapping[str, Any] | Unreadable, columns: Columns | None = None) -> Example:
     if isinstance(row, Unreadable):
         raise FaithsumError(row.error)
-    is_result = _is_result(row)
-    if is_result and row["format"] != FORMAT:
+    ours = is_result(row)
+    if ours and row["format"] != FORMAT:
         raise FaithsumError(f"the result has format {row['format']!r}, and this version reads format {FORMAT}")
     if row.get("error"):
         raise FaithsumError(f"the row had already failed: {row['error']}")
-    source, settings = (row["input"], row.get("settings", {})) if is_result else (row, {})
+    source, settings = (row["input"], row.get("settings", {})) if ours else (row, {})
     if not isinstance(settings, Mapping) or not isinstance(stored := settings.get("columns", {}), Mapping):
         raise FaithsumError("the result's `settings` are damaged")
     columns = {**stored, **(columns or {})}
     document, reference = document_of(source, columns).text, field_of(source, "reference", columns)
     given = field_of(source, "summary", columns)
-    summary = row.get("summary") if is_result else given
+    summary = row.get("summary") if ours else given
     # `cite` copies its input's summary, and generates no tokens. That summary is not its own reference.
-    if is_result and reference is None and ("token_ids" in row or given != summary):
+    if ours and reference is None and ("token_ids" in row or given != summary):
         reference = given
     if summary is None:
         raise FaithsumError(f"the row has no `summary`; its fields are: {', '.join(row)}")

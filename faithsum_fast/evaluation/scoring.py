@@ -24,13 +24,14 @@ class Metric(NamedTuple):
     model_option: str | None = None
     reads: str | None = None  # how much of its input, where the metric's definition cuts it
     edition: int = 1  # goes up when the values change, so that `compare` does not mix stored ones with new ones
+    stored: bool = True  # false if `compare` can count it as quickly as look it up
 
 
 METRICS = {
     "rouge": Metric("rouge:load", True),
     "fragments": Metric("extractive:load_fragments"),
     "novelty": Metric("extractive:load_novelty"),
-    "length": Metric("extractive:load_length"),
+    "length": Metric("extractive:load_length", stored=False),
     "copied": Metric("extractive:load_copied", True, "copy_tokenizer"),
     "positions": Metric("extractive:load_positions", False, "copy_tokenizer"),
     "entities": Metric("entities:load", True, "entities_model"),

@@ -11,7 +11,7 @@ from faithsum_fast.evaluation.comparison import bootstrap, summaries
 from faithsum_fast.evaluation.comparison.folder import Log
 from faithsum_fast.evaluation.comparison.scores import score
 from faithsum_fast.evaluation.scoring import METRICS, Example
-from tests.support import DOCUMENTS, recorded_steps
+from tests.support import DOCUMENTS, recorded_steps, tiny_model
 
 ROWS = [{"document": text, "reference": text[:80]} for text in (DOCUMENTS[0], DOCUMENTS[2], DOCUMENTS[3])]
 SMALL = ("--methods", "plain,attribution-cd", "--metrics", "rouge,length", "--timed-articles", "0")
@@ -24,7 +24,8 @@ def compare(model_folder, tmp_path, monkeypatch):
 
     def run(*arguments, rows=ROWS, folder="out"):
         (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        options = ["-o", folder, "--model", model_folder, "--dtype", "float32", "--max-new-tokens", "6"]
+        options = ["-o", folder, "--dtype", "float32", "--max-new-tokens", "6"]
+        options += [] if "--models" in arguments else ["--model", model_folder]
         done = CliRunner().invoke(main, ["compare", "in.jsonl", *options, *arguments], catch_exceptions=False)
         table = tmp_path / folder / "table.json"
         return done, json.loads(table.read_text()) if table.exists() else None
@@ -48,6 +49,76 @@ def test_the_grid_has_each_variants_own_summaries(compare, llama, tokenizer, tmp
         assert variant["seconds_per_article"] > 0
 
 
+def token_ids(path):
+    return [json.loads(line)["token_ids"] for line in path.read_bytes().splitlines()]
+
+
+def test_a_dimension_is_added_to_the_work_that_is_there(compare, llama, tokenizer, tmp_path):
+    _, first = compare(*SMALL, "--style", "brief")
+    before = {path: path.read_bytes() for path in tmp_path.glob("out/summaries/*")}
+    done, report = compare(*SMALL, "--styles", "xsum,brief")
+    assert [(each["name"], each["label"]) for each in report["variants"]] == [
+        ("plain_xsum", "plain, xsum"),
+        ("attribution-cd_heads_0.5_xsum", "attribution-cd, heads, α 0.5, xsum"),
+        ("plain", "plain, brief"),
+        ("attribution-cd_heads_0.5", "attribution-cd, heads, α 0.5, brief"),
+        ("lead-3", "lead-3"),
+    ]
+    assert "## Differences from plain, xsum" in done.stdout and "style `" not in done.stdout
+    assert before == {path: path.read_bytes() for path in before}
+    alone = Summarizer(llama, tokenizer).summarize(ROWS, max_new_tokens=6, style="xsum", method="attribution-cd")
+    assert token_ids(tmp_path / "out/summaries/attribution-cd_heads_0.5_xsum.jsonl") == [s.token_ids for s in alone]
+    with recorded_steps() as steps:
+        done, one = compare(*SMALL, "--styles", "xsum")
+        assert compare(*SMALL)[1] == first
+    assert not steps and "style `xsum`" in done.stdout
+    assert [one["variants"][0][field] for field in ("name", "label")] == ["plain_xsum", "plain"]
+
+
+def test_models_and_quantisations_are_loaded_once_each_and_alone(
+    compare, model_folder, tokenizer, tmp_path, monkeypatch
+):
+    for part in (tiny_model("llama", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1), tokenizer):
+        part.save_pretrained("my <b>")
+    loaded, load = [], Summarizer.from_pretrained
+
+    def loading(*arguments):
+        assert all(each._source is None for each in loaded)
+        loaded.append(load(*arguments))
+        return loaded[-1]
+
+    monkeypatch.setattr(Summarizer, "from_pretrained", loading)
+    flags = ("--methods", "attribution", "--metrics", "length", "--timed-articles", "1")
+    compare(*flags, rows=ROWS[:1])
+    lists = ("--models", f"{model_folder},my <b>", "--quantizations", "none,int8", "--baseline", "my <b>, int8")
+    done, report = compare(*flags, *lists, rows=ROWS[:1])
+    assert (done.exit_code, len(loaded), report["baseline"]) == (0, 4, "attribution, heads, my <b>, int8")
+    assert "## Differences from `attribution, heads, my <b>, int8`" in done.stdout
+    for variant in report["variants"][:-1]:
+        row = json.loads((tmp_path / f"out/summaries/{variant['name']}.jsonl").read_bytes())
+        alone = load(variant["model"], "float32", quantize=variant["quantize"])
+        alone = alone.summarize(ROWS[0], "attribution", max_new_tokens=6)
+        assert (row["token_ids"], row["settings"]) == (alone.token_ids, json.loads(json.dumps(alone.settings)))
+        assert variant["seconds_per_article"] > 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--styles brief --style xsum", "--styles and --style cannot be given together"),
+        ("--quantizations none,int3", "'int3' is not one of"),
+        ("--prompts {document}", "write NAME=TEXT"),
+        ("--prompts a={document} --prompts a=x{document}", "the name 'a' is given twice"),
+        ("--prompts a={document} --prompts b={document}", "the prompts 'a' and 'b' are the same"),
+        ("--styles xsum --prompts xsum={document}", "a prompt is named 'xsum', as a style is"),
+        ("--methods plain --baseline cad", "no row of the table matches --baseline 'cad'; the rows are: plain; lead-3"),
+    ],
+)
+def test_bad_lists_are_refused_before_any_work(compare, tmp_path, flags, message):
+    done, _ = compare(*flags.split())
+    assert done.exit_code == 2 and message in done.stderr and not (tmp_path / "out").exists()
+
+
 def test_a_stopped_run_resumes_to_the_unbroken_result(compare, tmp_path):
     _, whole = compare(*SMALL, folder="whole")
     compare(*SMALL, "--articles", "2")
@@ -65,7 +136,7 @@ def test_a_folder_is_never_mixed_or_taken_over(compare, tmp_path):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/notes.txt").write_text("mine")
     for (done, report), message in [
-        (compare(*SMALL, "--style", "xsum"), "style was 'brief' and is now 'xsum'"),
+        (compare(*SMALL, "--style", "xsum"), "is now 'xsum'): name another folder, or compare with them by --styles"),
         (compare(*SMALL, rows=ROWS[::-1]), "row 0 differs"),
         (compare(*SMALL, folder="mine"), "such as notes.txt"),
     ]:
@@ -98,10 +169,10 @@ def test_the_users_text_stays_text_in_the_notes(compare):
 
 def test_scores_of_an_older_edition_of_a_metric_are_not_reused(tmp_path, monkeypatch):
     log, articles = Log(tmp_path / "scores.jsonl"), {0: [Example("It fell.", "It fell.")]}
-    log.add([{"metric": "length", "model": None}, articles[0][0]], values={"words": 9})
-    assert score(log, "length", {}, articles) == {0: [{"words": 9}]}
-    monkeypatch.setitem(METRICS, "length", METRICS["length"]._replace(edition=2))
-    assert score(log, "length", {}, articles) == {0: [{"words": 2}]}
+    log.add([{"metric": "fragments", "model": None}, articles[0][0]], values={"density": 9})
+    assert score(log, "fragments", {}, articles) == {0: [{"density": 9}]}
+    monkeypatch.setitem(METRICS, "fragments", METRICS["fragments"]._replace(edition=2))
+    assert score(log, "fragments", {}, articles)[0][0]["density"] == 2
 
 
 def test_intervals_are_paired():

@@ -78,7 +78,9 @@ def result(summary, **settings):
 def test_two_systems_get_a_score_each(run, tmp_path, first, second, labels):
     (tmp_path / "b.jsonl").write_text(json.dumps(second))
     done, report = run(["{oops", first], "b.jsonl", "--metrics", "length")
-    assert report["groups"] == [{"label": labels[n - 1], "rows": [n], "corpus": {"words": n}} for n in (1, 2)]
+    assert report["groups"] == [
+        {"label": labels[n - 1], "rows": [n], "corpus": {"words": n, "sentence_count": 1}} for n in (1, 2)
+    ]
     assert ["words", "1.00", "2.00"] in map(str.split, done.stdout.splitlines()) and f"(2) {labels[1]}" in done.stdout
 
 

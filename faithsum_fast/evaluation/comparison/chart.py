@@ -10,8 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from faithsum_fast.evaluation.comparison.bootstrap import excludes_zero
-from faithsum_fast.evaluation.comparison.table import COLUMNS_AT_ONCE, measures_of
+from faithsum_fast.evaluation.comparison.table import COLUMNS_AT_ONCE, measures_of, models_of
 from faithsum_fast.evaluation.comparison.variants import LEAD
+from faithsum_fast.results.terminal import printable
 
 INK, CLEAR = "#757e89", "#2f81f7"
 LEAD_STRETCH = 2  # lead-3 often lies far from the rest, so it may widen a panel by at most this factor
@@ -28,7 +29,8 @@ def as_svg(report: dict[str, Any]) -> str:
 def _figure(report: dict[str, Any]) -> Figure:
     names, variants = measures_of(report), [each for each in report["variants"] if each["differences"]]
     across, down = min(len(names), COLUMNS_AT_ONCE), -(-len(names) // COLUMNS_AT_ONCE)
-    size = max(8, 2.8 + 1.9 * across), 0.9 + down * (0.8 + 0.25 * len(variants))
+    labels = [_one_line(each["label"]) for each in variants]
+    size = max(8, max(2.8, 0.085 * max(map(len, labels))) + 1.9 * across), 0.9 + down * (0.8 + 0.25 * len(variants))
     figure = Figure(figsize=size, layout="constrained")
     figure.get_layout_engine().set(wspace=0.06, hspace=0.06)  # type: ignore[union-attr, call-arg]
     panels = figure.subplots(down, across, sharey=True, squeeze=False).ravel()
@@ -36,22 +38,29 @@ def _figure(report: dict[str, Any]) -> Figure:
         _panel(axes, name, variants)
     for axes in panels[len(names) :]:
         axes.remove()
-    panels[0].set_yticks(range(len(variants)), [each["label"] for each in variants])
+    panels[0].set_yticks(range(len(variants)), labels)
     panels[0].set_ylim(len(variants) - 0.5, -0.5)
-    confidence, settings = report["bootstrap"]["confidence"], report["settings"]
-    figure.suptitle(f"Difference from {report['baseline']}, with {confidence}% intervals", fontweight="bold")
+    title = f"Difference from {report['baseline']}, with {report['bootstrap']['confidence']}% intervals"
+    figure.suptitle(_one_line(title), fontweight="bold")
+    models = models_of(report)
+    writers = f"{models[0] if len(models) == 1 else f'{len(models)} models'} in {report['settings']['dtype']}; "
     figure.supxlabel(
         "Filled and blue where the interval excludes 0; an arrow stands for a value off the scale.\n"
-        f"{settings['model']} in {settings['dtype']}; {report['articles']} articles of {report['data']}",
+        + _one_line(f"{writers if models else ''}{report['articles']} articles of {report['data']}"),
         fontsize=9,
         parse_math=False,  # a file's name may hold dollar signs
     )
     return figure
 
 
+def _one_line(text: str) -> str:
+    """XML allows neither control characters nor lone surrogates."""
+    return printable(" ".join(text.split())).encode(errors="backslashreplace").decode()
+
+
 def _panel(axes: Axes, name: str, variants: Sequence[dict[str, Any]]) -> None:
     left, right = _extent(name, variants)
-    near = _extent(name, [each for each in variants if each["name"] != LEAD.name])
+    near = _extent(name, [each for each in variants if each["name"] != LEAD])
     if 0 < LEAD_STRETCH * (near[1] - near[0]) < right - left:
         left, right = near
     margin = 0.1 * (right - left) or 1

@@ -12,13 +12,23 @@ from filelock import FileLock, Timeout
 from faithsum_fast.corpus.resuming import Change, changes, completed, conflicts, reads_plain_files
 from faithsum_fast.corpus.writing import as_line, write_row
 from faithsum_fast.errors import FaithsumError
-from faithsum_fast.evaluation.comparison.variants import LEAD, Variant
+from faithsum_fast.evaluation.comparison.names import Names
+from faithsum_fast.evaluation.comparison.variants import DECODING, LEAD, WORDING, Entry, Variant, located
+from faithsum_fast.methods.settings import BART_OPTIONS
 from faithsum_fast.results.summary import Summary
 
 FORMAT = 1  # of every file in the folder but the result rows, which have their own
 MARK, LOCK, UNFINISHED = "comparison.json", ".comparison.lock", ".comparison.partial"
 COMMAND = "faithsum compare"
 ELSEWHERE = "name another folder"
+LISTS = {  # the flags that add another value of a setting to a folder
+    "style": "--styles",
+    "prompt": "--prompts",
+    "negative_prompt": "--negative-prompts",
+    "system": "--systems",
+    "model": "--models",
+    "quantize": "--quantizations",
+}
 
 
 class Stored(NamedTuple):
@@ -64,43 +74,50 @@ class Folder:
         self.path = path
         # Line n of a variant's file is its result for row n of the data.
         self._results = {file.stem: list(_read(file, Stored.of)) for file in path.glob("summaries/*.jsonl")}
+        self.names: dict[Variant, str] = {}  # of this run's variants' files
         self.scores, self.times = Log(path / "scores.jsonl"), Log(path / "times.jsonl")
 
     @classmethod
     @contextmanager
-    def claimed(cls, path: Path, settings: dict[str, Any], inputs: Sequence[Mapping[str, Any]]) -> Iterator["Folder"]:
+    def claimed(
+        cls, path: Path, settings: dict[str, Any], entries: Sequence[Entry], inputs: Sequence[Mapping[str, Any]]
+    ) -> Iterator["Folder"]:
         """Refuses a folder that is somebody else's, in use, or holds summaries of other settings or data."""
-        _settings_in(path)  # refuses somebody else's folder before a lock file is put in it
+        _mark_in(path)  # refuses somebody else's folder before a lock file is put in it
         path.mkdir(parents=True, exist_ok=True)
         try:
             lock = FileLock(path / LOCK).acquire(blocking=False)
         except Timeout:
             raise FaithsumError(f"another comparison is running in {path}: wait for it, or {ELSEWHERE}") from None
         with lock:
-            folder, earlier = cls(path), _settings_in(path)
+            folder, (earlier, listed) = cls(path), _mark_in(path)
             folder._check_data(inputs)
             folder._check_settings(earlier, settings)
-            folder.write(MARK, json.dumps({"format": FORMAT, "command": COMMAND, "settings": settings}, indent=1))
+            names = Names(settings, listed)
+            folder.names = {entry.variant: names.assign(entry, folder._results) for entry in entries}
+            files = {name: variant._asdict() for name, variant in names.listed.items()}
+            mark = {"format": FORMAT, "command": COMMAND, "settings": settings, "variants": files}
+            folder.write(MARK, json.dumps(mark, indent=1))
             (path / "summaries").mkdir(exist_ok=True)
             yield folder
 
-    def result(self, variant: Variant, index: int) -> Stored:
-        return self._results[variant.name][index]
+    def results(self, name: str) -> Sequence[Stored]:
+        return self._results.get(name, ())
 
-    def lacks(self, variant: Variant, index: int) -> bool:
+    def lacks(self, name: str, index: int) -> bool:
         """A failed summary counts as lacking, since more memory or a repaired row may help."""
-        return index >= len(self._results.get(variant.name, ())) or self.result(variant, index).error is not None
+        return index >= len(self.results(name)) or self.results(name)[index].error is not None
 
-    def put(self, variant: Variant, index: int, result: Summary) -> None:
-        results, row = self._results.setdefault(variant.name, []), result.to_dict()
-        name = f"summaries/{variant.name}.jsonl"
+    def put(self, name: str, index: int, result: Summary) -> None:
+        results, row = self._results.setdefault(name, []), result.to_dict()
+        file = f"summaries/{name}.jsonl"
         if index == len(results):
-            _append(self.path / name, row)
+            _append(self.path / file, row)
             results.append(Stored.of(row))
         elif results[index] != Stored.of(row):
-            lines = (self.path / name).read_text("utf-8").split("\n")
+            lines = (self.path / file).read_text("utf-8").split("\n")
             lines[index] = as_line(row).removesuffix("\n")
-            self.write(name, "\n".join(lines[:-1]))
+            self.write(file, "\n".join(lines[:-1]))
             results[index] = Stored.of(row)
 
     def write(self, name: str, text: str) -> None:
@@ -115,46 +132,48 @@ class Folder:
                     raise FaithsumError(f"{self.path} holds summaries of other data (row {index} differs): {ELSEWHERE}")
 
     def _check_settings(self, earlier: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
-        written = (each for name, results in self._results.items() if name != LEAD.name for each in results)
-        if all(each.error is not None for each in written):
-            return  # no summary is stored yet, so a mistyped model, say, can still be corrected
-        _refuse(self.path, changes(earlier, settings))
+        written = (each for name, results in self._results.items() if name != LEAD for each in results)
+        if any(each.error is None for each in written):
+            _refuse(self.path, changes(earlier, settings))
+        elif changes(earlier, settings) and self._results.pop(LEAD, None) is not None:
+            # No model's summary is stored yet, so the settings can still change, and the splitter is one of them.
+            (self.path / f"summaries/{LEAD}.jsonl").unlink()
 
 
 class Earlier(NamedTuple):
-    """The settings that a folder was begun with. Both are empty until it holds a summary."""
+    """The settings that a folder was begun with. They are empty until it holds a summary."""
 
     shared: dict[str, Any]  # from comparison.json
     results: dict[str, dict[str, Any]]  # those in each variant's rows, by its name
+    names: Names
 
     @classmethod
     def read(cls, path: Path, given: Mapping[str, Any]) -> "Earlier":
         """Changes nothing, and refuses flags that contradict the folder."""
-        shared = completed(_settings_in(path))
-        files = (file for file in sorted(path.glob("summaries/*.jsonl")) if file.stem != LEAD.name)
+        settings, listed = _mark_in(path)
+        shared = completed(settings)
+        files = (file for file in sorted(path.glob("summaries/*.jsonl")) if file.stem != LEAD)
         stored = {file.stem: found for file in files if (found := _result_settings(file))}
         results = {name: completed(found) for name, found in stored.items()}
         if not results:
-            return cls({}, {})
+            return cls({}, {}, Names({}, {}))
         _refuse(path, conflicts(shared, {**given, "model": located(given.get("model", shared["model"]))}))
-        return cls(shared | ({"plain_files": True} if any(map(reads_plain_files, stored.values())) else {}), results)
+        shared |= {"plain_files": True} if any(map(reads_plain_files, stored.values())) else {}
+        return cls(shared, results, Names(shared, listed))
 
     def settings_of(self, variant: Variant) -> dict[str, Any]:
-        """A new variant takes another's, since only result rows hold the heads and the lengths that were used."""
+        """A new variant takes those of its model's others, since only result rows hold the heads and the lengths."""
         if not self.results:
             return {}
-        if (found := self.results.get(variant.name)) is None:
+        if (found := self.results.get(self.names.find(variant) or "")) is None:
+            others = (each for name, each in self.results.items() if self.names.model_of(name) == variant.model)
+            # A model that is new to the folder has its own heads, and a checkpoint its own lengths and beams.
+            shared = {name: each for name, each in self.shared.items() if each is not None and name not in BART_OPTIONS}
             by_method = (
                 ["repetition_penalty"] if self.shared["preset"] and not self.shared["repetition_penalty"] else []
             )
-            other = next(iter(self.results.values()))
-            found = {name: value for name, value in other.items() if name not in (*Variant._fields, *by_method)}
-        return {"checker": self.shared["checker"]} | found
-
-
-def located(model: str) -> str:
-    """A model's folder is stored by its full path, so that a comparison can be resumed from anywhere."""
-    return str(Path(model).resolve()) if Path(model).exists() else model
+            found = {name: each for name, each in next(others, shared).items() if name not in (*DECODING, *by_method)}
+        return {"checker": self.shared["checker"]} | found | variant.only(WORDING)
 
 
 def _result_settings(path: Path) -> dict[str, Any] | None:
@@ -167,18 +186,20 @@ def _result_settings(path: Path) -> dict[str, Any] | None:
 def _refuse(path: Path, found: Sequence[Change]) -> None:
     if found:
         listed = "; ".join(f"{name} was {_shown(was)} and is now {_shown(now)}" for name, was, now in found)
-        raise FaithsumError(f"{path} holds summaries with other settings ({listed}): {ELSEWHERE}")
+        flags = [LISTS[each.name] for each in found if each.name in LISTS]
+        adding = f", or compare with them by {' and '.join(flags)}" * (len(flags) == len(found))
+        raise FaithsumError(f"{path} holds summaries with other settings ({listed}): {ELSEWHERE}{adding}")
 
 
 def _shown(value: Any) -> str:
     return "not given" if value is None else repr(value)
 
 
-def _settings_in(path: Path) -> dict[str, Any]:
-    """Those of the comparison in the folder. An empty or missing folder has none."""
+def _mark_in(path: Path) -> tuple[dict[str, Any], dict[str, Variant]]:
+    """The folder's own settings, and the variants that it lists by name. An empty or missing folder has none."""
     others = sorted(file.name for file in path.glob("*") if file.name not in (LOCK, UNFINISHED))
     if not others:
-        return {}
+        return {}, {}
     try:
         mark = json.loads((path / MARK).read_bytes())
     except (FileNotFoundError, ValueError):
@@ -187,7 +208,10 @@ def _settings_in(path: Path) -> dict[str, Any]:
         raise FaithsumError(f"{path} holds files that are not a comparison's, such as {others[0]}: {ELSEWHERE}")
     if mark.get("format") != FORMAT:
         raise FaithsumError(f"{path} has format {mark.get('format')!r}, and this version reads format {FORMAT}")
-    return mark["settings"]
+    try:
+        return dict(mark["settings"]), {name: Variant(**each) for name, each in mark.get("variants", {}).items()}
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise FaithsumError(f"{path / MARK} is damaged: {ELSEWHERE}") from None
 
 
 def _read(path: Path, convert: Callable[[Any], Any]) -> Iterator[Any]:

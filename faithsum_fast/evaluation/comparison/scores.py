@@ -24,12 +24,16 @@ def score(
     outcomes: dict[int, list[Values] | FaithsumError] = {}
     # One article a batch, so that a resumed run has the same padding and rounding as an unbroken one.
     for index, examples in tqdm(articles.items(), desc=metric, unit=" articles", disable=None, leave=False):
-        new = [example for example in dict.fromkeys(examples) if [measure, example] not in log]
+        distinct, stored = dict.fromkeys(examples), METRICS[metric].stored
+        known = {each: log[measure, each]["values"] for each in distinct if stored and [measure, each] in log}
+        new = [example for example in distinct if example not in known]
         for example, outcome in zip(new, evaluator.attempt(new) if new else (), strict=True):
             if isinstance(outcome, FaithsumError):
                 outcomes[index] = outcome
-            else:
+                continue
+            known[example] = outcome
+            if stored:
                 log.add([measure, example], **measure, row=index, summary=example.summary, values=outcome)
         if index not in outcomes:
-            outcomes[index] = [log[measure, example]["values"] for example in examples]
+            outcomes[index] = [known[example] for example in examples]
     return outcomes

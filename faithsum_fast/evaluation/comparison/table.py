@@ -1,11 +1,13 @@
 """A comparison's report as Markdown, aligned so that it also reads on a terminal."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from faithsum_fast.evaluation.comparison.bootstrap import excludes_zero
 from faithsum_fast.evaluation.comparison.presets import PAPER_COLUMNS
+from faithsum_fast.evaluation.comparison.variants import WORDING
 from faithsum_fast.methods.settings import Settings
 from faithsum_fast.results.markdown import code_span
 from faithsum_fast.results.terminal import printable
@@ -13,6 +15,7 @@ from faithsum_fast.results.terminal import printable
 COLUMNS_AT_ONCE = 4
 FEW_ARTICLES = 30
 WARNINGS_SHOWN = 5
+_NO_MARKUP = re.compile(r"(?!.*www\.)[^\W_]+(?:(?:[-._/ ]|, )[^\W_]+)*", re.IGNORECASE)
 
 
 def measures_of(report: dict[str, Any]) -> list[str]:
@@ -32,12 +35,22 @@ def as_markdown(report: dict[str, Any]) -> str:
             columns["seconds per article"] = [_seconds(each["seconds_per_article"]) for each in variants]
         parts.append(_table(variants, columns))
     others = [each for each in variants if each["differences"]]
-    parts.append(f"## Differences from {report['baseline']}")
+    parts.append(f"## Differences from {_text(report['baseline'])}")
     for block in blocks:
         columns = {name: [_difference(each["differences"][name]) for each in others] for name in block}
         parts.append(_table(others, columns))
     parts += ["## Notes", "\n".join(f"- {' '.join(note.split())}" for note in _notes(report))]
     return printable("\n\n".join(parts))
+
+
+def models_of(report: dict[str, Any]) -> list[str]:
+    """Those that wrote the table's summaries. There are none if all were made elsewhere."""
+    return list(dict.fromkeys(each["model"] for each in report["variants"] if "model" in each))
+
+
+def _text(label: str) -> str:
+    """A label may hold the name of a user's prompt, model or file."""
+    return label if _NO_MARKUP.fullmatch(label) else code_span(label)
 
 
 def _interval(estimate: dict[str, float], sign: str) -> str:
@@ -54,7 +67,7 @@ def _seconds(seconds: float | None) -> str:
 
 
 def _table(variants: Sequence[dict[str, Any]], columns: dict[str, list[str]]) -> str:
-    labels = ["variant", *(each["label"] for each in variants)]
+    labels = ["variant", *(printable(_text(each["label"])).replace("|", r"\|") for each in variants)]
     padded = [[label.ljust(max(map(len, labels))) for label in labels]]
     padded += [
         [cell.rjust(max(map(len, [name, *cells]))) for cell in [name, *cells]] for name, cells in columns.items()
@@ -65,17 +78,11 @@ def _table(variants: Sequence[dict[str, Any]], columns: dict[str, list[str]]) ->
 
 
 def _notes(report: dict[str, Any]) -> Iterator[str]:
-    settings, bootstrap, count = report["settings"], report["bootstrap"], report["articles"]
+    bootstrap, count = report["bootstrap"], report["articles"]
     yield f"Data: the first {count + len(report['left_out'])} rows of {code_span(report['data'])}."
     if report["left_out"]:
         yield f"Left out of every figure, since a summary or a score failed: {len(report['left_out'])}. {count} remain."
-    changed = "".join(
-        f", {name} {code_span(value)}"
-        for name, value in settings.items()
-        if hasattr(Settings, name) and value is not None and (name == "style" or value != getattr(Settings, name))
-    )
-    model = code_span(settings["model"])
-    yield f"Model: {model} in {settings['dtype']}{changed}. Hardware: {report['hardware']}."
+    yield from _origins(report)
     yield (
         f"In brackets: {bootstrap['confidence']}% intervals from {bootstrap['resamples']:,} resamples of the articles, "
         "the same for every variant. A difference is bold where its interval excludes 0."
@@ -95,13 +102,38 @@ def _notes(report: dict[str, Any]) -> Iterator[str]:
     yield from _warnings(report["variants"])
 
 
+def _origins(report: dict[str, Any]) -> Iterator[str]:
+    """What wrote the summaries. A setting that varies is in the labels instead."""
+    settings, ours = report["settings"], [each for each in report["variants"] if "model" in each]
+    styled = [each for each in ours if each["prompt_name"] is None]
+    varying = {name for name in (*WORDING, "quantize") if len({each[name] for each in styled}) > 1}
+    changed = "".join(
+        f", {name} {code_span(value)}"
+        for name, value in settings.items()
+        if value is not None and name not in varying
+        if name in ("style", "quantize") or value != getattr(Settings, name, value)
+    )
+    if models := models_of(report):
+        named = f"Model{'s' * (len(models) > 1)}: {', '.join(map(code_span, models))}"
+        yield f"{named} in {settings['dtype']}{changed}. Hardware: {report['hardware']}."
+    for name, variant in {each["prompt_name"]: each for each in ours if each["prompt_name"]}.items():
+        texts = (f"{part} {code_span(variant[part])}" for part in WORDING if variant[part] is not None)
+        yield f"Prompt {_text(name)}: {', '.join(texts)}."
+    for variant in report["variants"]:
+        if (source := variant.get("outside")) and "column" in source:
+            yield f"Made elsewhere, {_text(variant['label'])}: a column of the data."
+        elif source:
+            file = code_span(source["file"])
+            yield f"Made elsewhere, {_text(variant['label'])}: {file}, matched by {source['matched_by']}."
+
+
 def _warnings(variants: Sequence[dict[str, Any]]) -> Iterator[str]:
     struck: dict[str, dict[str, int]] = defaultdict(dict)
     for variant in variants:
         for text, count in variant["warnings"].items():
             struck[text][variant["label"]] = count
     for text in sorted(struck, key=lambda text: -sum(struck[text].values()))[:WARNINGS_SHOWN]:
-        counts = "; ".join(f"{count} of {label}" for label, count in struck[text].items())
+        counts = "; ".join(f"{count} of {_text(label)}" for label, count in struck[text].items())
         yield f"Warning, {code_span(text)}: {counts}."
     if len(struck) > WARNINGS_SHOWN:
         yield "Rarer warnings are in table.json."

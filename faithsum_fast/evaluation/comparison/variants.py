@@ -1,55 +1,144 @@
-"""The rows of a comparison, and the settings that they share."""
+"""The variants that a comparison writes, and the settings that they share."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, fields
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from itertools import product
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from faithsum_fast.errors import FaithsumError
 from faithsum_fast.methods.settings import Settings
 from faithsum_fast.methods.table import METHODS
 from faithsum_fast.results.columns import take_columns
 
+LEAD = "lead-3"
+DECODING, WORDING = ("method", "attribution", "alpha"), ("style", "prompt", "negative_prompt", "system")
 # The defaults of these depend on the method or on the model, so the folder stores None unless they are given.
 RECORDED_AS_GIVEN = ("repetition_penalty", "max_new_tokens", "min_new_tokens")
 
 
 class Variant(NamedTuple):
-    """One row of a comparison. None stands for an option that the method does not use."""
+    """All that may differ between the summaries in one folder. None stands for an option that is not used."""
 
     method: str
     attribution: str | None = None
     alpha: float | None = None
+    style: str | None = None
+    prompt: str | None = None
+    negative_prompt: str | None = None
+    system: str | None = None
+    model: str = ""  # see `located`
+    revision: str | None = None
+    quantize: str | None = None
 
     @property
-    def name(self) -> str:
-        """Its file's name, which does not depend on what else is compared."""
-        return "_".join(str(part) for part in self if part is not None)
+    def stem(self) -> str:
+        """How its file's name begins."""
+        return "_".join(str(part) for part in self.only(DECODING).values() if part is not None)
 
-    @property
-    def label(self) -> str:
-        parts = (self.method, self.attribution, None if self.alpha is None else f"α {self.alpha}")
-        return ", ".join(filter(None, parts))
-
-    def keywords(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """The shared options with its own, as keywords of `summarize`."""
-        return {name: value for name, value in {**options, **self._asdict()}.items() if value is not None}
+    def only(self, names: Sequence[str]) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names}
 
 
-LEAD = Variant("lead-3")
+class Entry(NamedTuple):
+    """A variant as one run asks for it."""
+
+    variant: Variant
+    model: str  # as the user wrote it
+    keywords: Mapping[str, Any]  # of `summarize`, on top of those that all variants share
+    label: str  # with the wording, model and quantisation where they vary in this run
+    suffixes: Sequence[str]  # of a new file's name: those, and any that is not the folder's own
+    prompt_name: str | None
 
 
-def variants_of(methods: Sequence[str], sources: Sequence[str], alphas: Sequence[float]) -> list[Variant]:
-    """A source or an α multiplies only the methods that it affects."""
-    every = (
-        Variant(method, source if METHODS[method].drafts else None, alpha if METHODS[method].weighted else None)
-        for method in methods
-        for source in sources
-        for alpha in alphas
-    )
-    return list(dict.fromkeys(every))
+class _Choice(NamedTuple):
+    """One value of a dimension."""
+
+    name: str
+    values: Mapping[str, Any]  # the fields of Variant that it sets
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The lists that multiply. An empty one of the last four stands for the folder's own setting."""
+
+    methods: Sequence[str]
+    attributions: Sequence[str]
+    alphas: Sequence[float]
+    styles: Sequence[str] = ()
+    prompts: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # by name, texts for fields of WORDING
+    models: Sequence[str] = ()
+    quantizations: Sequence[str | None] = ()
+
+    def firsts(self) -> dict[str, Any]:
+        """A new folder takes these as its own settings."""
+        lists = {"style": self.styles, "model": self.models, "quantize": self.quantizations}
+        return {name: values[0] for name, values in lists.items() if values}
+
+    def entries(self, settings: Mapping[str, Any]) -> list[Entry]:
+        """A model's variants are neighbours. `settings` are the folder's."""
+        own = {name: settings.get(name) for name in Variant._fields} | {"model": located(settings["model"])}
+        models = {located(model): model for model in self.models or [settings["model"]]}
+        quantizations = dict.fromkeys(self.quantizations or [own["quantize"]])
+        dimensions = (
+            list(_models(models, own)),
+            [_Choice(each or "unquantised", {"quantize": each}) for each in quantizations],
+            self._wordings(own),
+        )
+        entries = []
+        for chosen, decoding in product(product(*dimensions), self._decodings()):
+            values = {name: value for choice in chosen for name, value in choice.values.items()}
+            variant = Variant(**own | values | decoding)
+            varying = [choice for choice, every in zip(chosen, dimensions, strict=True) if len(every) > 1]
+            alpha = None if variant.alpha is None else f"α {variant.alpha}"
+            label = ", ".join(filter(None, (variant.method, variant.attribution, alpha, *(c.name for c in varying))))
+            suffixes = [each.name for each in chosen if each in varying or not each.values.items() <= own.items()]
+            keywords = {
+                name: value for name, value in (decoding | dict(chosen[-1].values)).items() if value is not None
+            }
+            prompt_name = chosen[-1].name if chosen[-1].name in self.prompts else None
+            entries.append(Entry(variant, models[variant.model], keywords, label, suffixes, prompt_name))
+        return entries
+
+    def _decodings(self) -> list[dict[str, Any]]:
+        """A source or an α multiplies only the methods that it affects."""
+        every = (
+            (method, source if METHODS[method].drafts else None, alpha if METHODS[method].weighted else None)
+            for method, source, alpha in product(self.methods, self.attributions, self.alphas)
+        )
+        return [dict(zip(DECODING, each, strict=True)) for each in dict.fromkeys(every)]
+
+    def _wordings(self, own: Mapping[str, Any]) -> list[_Choice]:
+        """The styles, and after them the user's prompts."""
+        built_in = {"prompt": None, "negative_prompt": None}
+        choices = [_Choice(style, {"style": style, **built_in}) for style in dict.fromkeys(self.styles)]
+        choices = choices or [_Choice("own prompt" if own["prompt"] else own["style"], {})]
+        for name, texts in self.prompts.items():
+            for other in choices:
+                if other.name == name:
+                    raise FaithsumError(f"a prompt is named {name!r}, as a style is: give it another name")
+                if {**own, **other.values} == {**own, **texts}:
+                    raise FaithsumError(f"the prompts {other.name!r} and {name!r} are the same: leave one out")
+            choices.append(_Choice(name, texts))
+        return choices
+
+
+def _models(models: Mapping[str, str], own: Mapping[str, Any]) -> Iterator[_Choice]:
+    """Each goes by the end of its name, if that tells it apart. The folder's revision is of the folder's model."""
+    endings = Counter(Path(model).name for model in models)
+    for model, written in models.items():
+        name = Path(model).name if endings[Path(model).name] == 1 else written
+        yield _Choice(name, {"model": model, "revision": own["revision"] if model == own["model"] else None})
+
+
+def located(model: str) -> str:
+    """A model's folder is stored by its full path, so that a comparison can be resumed from anywhere."""
+    return str(Path(model).resolve()) if Path(model).exists() else model
 
 
 def shared_settings(options: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
-    """What must be the same for summaries to stand in one table, besides the model. `stored` are the folder's."""
+    """The folder's own settings, besides the model. `stored` are those that it has so far."""
     options = dict(options)
     columns = take_columns(options) or None
     given = {
@@ -57,4 +146,4 @@ def shared_settings(options: Mapping[str, Any], stored: Mapping[str, Any]) -> di
     }
     inherited = {each.name: stored[each.name] for each in fields(Settings) if each.name in stored.keys() - given.keys()}
     settings = asdict(Settings.of(options, stored=inherited)) | {"columns": columns} | given
-    return {name: value for name, value in settings.items() if name not in (*Variant._fields, "show_prompts")}
+    return {name: value for name, value in settings.items() if name not in (*DECODING, "show_prompts")}
