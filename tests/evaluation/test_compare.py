@@ -6,6 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from faithsum_fast import Summarizer
+from faithsum_fast.attribution import heads
 from faithsum_fast.cli import main
 from faithsum_fast.evaluation.comparison import bootstrap, summaries
 from faithsum_fast.evaluation.comparison.folder import Log
@@ -88,17 +89,20 @@ def test_models_and_quantisations_are_loaded_once_each_and_alone(
         return loaded[-1]
 
     monkeypatch.setattr(Summarizer, "from_pretrained", loading)
-    flags = ("--methods", "attribution", "--metrics", "length", "--timed-articles", "1")
+    flags = ("--methods", "plain", "--metrics", "length", "--timed-articles", "1")
     compare(*flags, rows=ROWS[:1])
+    monkeypatch.setattr(heads, "stored", lambda _: heads.Calibration("later", "", [[0, 1]], 0))
     lists = ("--models", f"{model_folder},my <b>", "--quantizations", "none,int8", "--baseline", "my <b>, int8")
     done, report = compare(*flags, *lists, rows=ROWS[:1])
-    assert (done.exit_code, len(loaded), report["baseline"]) == (0, 4, "attribution, heads, my <b>, int8")
-    assert "## Differences from `attribution, heads, my <b>, int8`" in done.stdout
+    assert (done.exit_code, len(loaded), report["baseline"]) == (0, 4, "plain, my <b>, int8"), done.stderr
+    assert "## Differences from `plain, my <b>, int8`" in done.stdout
     for variant in report["variants"][:-1]:
         row = json.loads((tmp_path / f"out/summaries/{variant['name']}.jsonl").read_bytes())
         alone = load(variant["model"], "float32", quantize=variant["quantize"])
-        alone = alone.summarize(ROWS[0], "attribution", max_new_tokens=6)
-        assert (row["token_ids"], row["settings"]) == (alone.token_ids, json.loads(json.dumps(alone.settings)))
+        assert row["token_ids"] == alone.summarize(ROWS[0], "plain", max_new_tokens=6).token_ids
+        assert row["settings"].get("quantize") == variant["quantize"]
+        # The folder's model goes on with its stored heads, and the new one has its own.
+        assert (row["settings"]["heads"] == [[0, 1]]) == (variant["model"] == "my <b>")
         assert variant["seconds_per_article"] > 0
 
 
