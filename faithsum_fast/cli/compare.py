@@ -98,7 +98,7 @@ def _flag(name: str) -> str:
 
 
 def _take_grid(options: dict[str, Any], given: Mapping[str, Any], has_outside: bool) -> Grid:
-    """Takes the lists out of the options. Beside summaries made elsewhere, only methods that are named run."""
+    """Takes the lists out of the options. All methods are the default only if nothing else is compared."""
     for name, singles in REPLACES.items():
         if name in given and (both := [single for single in singles if single in given]):
             raise click.UsageError(f"{_flag(name)} and {_flag(both[0])} cannot be given together")
@@ -109,6 +109,8 @@ def _take_grid(options: dict[str, Any], given: Mapping[str, Any], has_outside: b
             raise click.UsageError(
                 f"{_flag(idle[0])} would do nothing: beside summaries made elsewhere, name the --methods to run"
             )
+    elif "methods" not in given and given.keys() & {*REPLACES, *TEXTS}:
+        options["methods"] = None
     prompts: dict[str, dict[str, str]] = {}
     for flag, setting in TEXTS.items():
         for name, text in options.pop(flag).items():
@@ -129,7 +131,13 @@ def _take_grid(options: dict[str, Any], given: Mapping[str, Any], has_outside: b
     callback=_use_preset,
     help="A table of the attribution paper, with its settings and metrics.",
 )
-@list_option("--methods", click.Choice(METHODS), list(METHODS), "Separated by commas.")
+@list_option(
+    "--methods",
+    click.Choice(METHODS),
+    list(METHODS),
+    "Separated by commas. Beside a list of styles, prompts, models or quantisations, the default is "
+    "only the method that `summarize` takes.",
+)
 @list_option("--attributions", click.Choice(SOURCES), [Settings.attribution], f"Any of {', '.join(SOURCES)}.")
 @list_option("--alphas", click.FLOAT, [Settings.alpha], "Weights of the contrast.")
 @_optional_list("--styles", click.Choice(tuple(STYLES)), f"Any of {', '.join(STYLES)}.  [default: --style]")

@@ -14,7 +14,9 @@ from faithsum_fast.corpus.writing import as_line, write_row
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.evaluation.comparison.names import Names
 from faithsum_fast.evaluation.comparison.variants import DECODING, LEAD, WORDING, Entry, Variant, located
-from faithsum_fast.methods.settings import BART_OPTIONS
+from faithsum_fast.methods.settings import Settings
+from faithsum_fast.methods.tasks import SUMMARIZE
+from faithsum_fast.options import Options
 from faithsum_fast.results.summary import Summary
 
 FORMAT = 1  # of every file in the folder but the result rows, which have their own
@@ -161,19 +163,33 @@ class Earlier(NamedTuple):
         shared |= {"plain_files": True} if any(map(reads_plain_files, stored.values())) else {}
         return cls(shared, results, Names(shared, listed))
 
-    def settings_of(self, variant: Variant) -> dict[str, Any]:
+    def options_for(self, variant: Variant, keywords: Mapping[str, Any]) -> Options:
         """A new variant takes those of its model's others, since only result rows hold the heads and the lengths."""
         if not self.results:
-            return {}
-        if (found := self.results.get(self.names.find(variant) or "")) is None:
-            others = (each for name, each in self.results.items() if self.names.model_of(name) == variant.model)
-            # A model that is new to the folder has its own heads, and a checkpoint its own lengths and beams.
-            shared = {name: each for name, each in self.shared.items() if each is not None and name not in BART_OPTIONS}
-            by_method = (
-                ["repetition_penalty"] if self.shared["preset"] and not self.shared["repetition_penalty"] else []
-            )
-            found = {name: each for name, each in next(others, shared).items() if name not in (*DECODING, *by_method)}
-        return {"checker": self.shared["checker"]} | found | variant.only(WORDING)
+            return Options.parse(SUMMARIZE, keywords)
+        checking = {name: self.shared[name] for name in ("checker", "checking") if name in self.shared}
+        if own := self.results.get(self.names.find(variant) or ""):
+            return Options.parse(SUMMARIZE, keywords, checking | own)
+        if other := self._borrowed(variant):
+            return Options.parse(SUMMARIZE, keywords, checking | other)
+        # A new model has its own heads and lengths, and may refuse a setting that the user chose for the folder.
+        every = {name: self.shared.get(name) for name in SUMMARIZE.settings} | variant.only(WORDING)
+        chosen = {name: value for name, value in every.items() if value not in (None, getattr(Settings, name, None))}
+        chosen |= {"style": variant.style} if self.shared["instruction"] else {}  # which has a default style of its own
+        return Options.parse(SUMMARIZE, {**keywords, **chosen})
+
+    def _borrowed(self, variant: Variant) -> dict[str, Any]:
+        """The settings of the nearest variant of the same model, if there is one, made fit for this one."""
+        dropped = [*DECODING, *["repetition_penalty"] * bool(self.shared["preset"])]
+        for alike in (("model", *WORDING), ("model",)):
+            for name, settings in self.results.items():
+                if self.names.alike(name, variant, alike):
+                    kept = {
+                        each: value for each, value in settings.items() if each not in dropped or self.shared.get(each)
+                    }
+                    return kept if "style" in alike else kept | variant.only(WORDING)
+            dropped.append("max_new_tokens")  # its default depends on the wording
+        return {}
 
 
 def _result_settings(path: Path) -> dict[str, Any] | None:

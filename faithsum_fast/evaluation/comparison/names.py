@@ -1,7 +1,7 @@
 """Which file holds a variant's summaries. A variant keeps its file, whatever it is later compared with."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from itertools import chain, count
 from typing import Any
 
@@ -22,8 +22,9 @@ class Names:
         unlisted = variant.stem if variant == variant._replace(**self._own) else None
         return next((name for name, each in self.listed.items() if each == variant), unlisted)
 
-    def model_of(self, name: str) -> str | None:
-        return self.listed[name].model if name in self.listed else self._own["model"]
+    def alike(self, name: str, variant: Variant, fields: Sequence[str]) -> bool:
+        """Whether a file agrees with the variant in these fields, which are not of the decoding."""
+        return self.listed.get(name, variant._replace(**self._own)).only(fields) == variant.only(fields)
 
     def assign(self, entry: Entry, files: Collection[str]) -> str:
         """A new file is named for what sets it apart."""

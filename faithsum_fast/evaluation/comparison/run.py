@@ -21,11 +21,10 @@ from faithsum_fast.evaluation.comparison.outside import Given, Outside
 from faithsum_fast.evaluation.comparison.scores import score
 from faithsum_fast.evaluation.comparison.summaries import Writer, write_lead
 from faithsum_fast.evaluation.comparison.table import as_markdown
-from faithsum_fast.evaluation.comparison.variants import DECODING, LEAD, Grid, Variant, located, shared_settings
+from faithsum_fast.evaluation.comparison.variants import DECODING, LEAD, Entry, Grid, Variant, located, shared_settings
 from faithsum_fast.evaluation.rows import example_of
 from faithsum_fast.evaluation.scoring import Evaluator
 from faithsum_fast.methods.rows import Unreadable, input_of
-from faithsum_fast.methods.tasks import SUMMARIZE
 from faithsum_fast.models.loading import choose_device, choose_dtype, hardware_of
 from faithsum_fast.options import Options
 from faithsum_fast.results.columns import could_be, field_of, take_columns
@@ -72,14 +71,9 @@ class Comparison:
         self._settings |= shared_settings(self.options, self.earlier.shared)
         self._settings |= {name: value for name in ("revision", "quantize") if (value := getattr(self, name))}
         self._entries = self.grid.entries(self._settings)
-        self._options = {
-            each.variant: Options.parse(
-                SUMMARIZE, {**self.options, **each.keywords, **self.limits}, self.earlier.settings_of(each.variant)
-            )
-            for each in self._entries
-        }
+        self._options = {each.variant: self._options_for(each) for each in self._entries}
         labels = [*(each.label for each in self._entries), *(each.label for each in self.outside), LEAD]
-        self._baseline = baseline_among(labels, self.baseline, "plain" in self.grid.methods)
+        self._baseline = baseline_among(labels, self.baseline, "plain" in (self.grid.methods or ()))
         self._evaluator = Evaluator(self.metrics, **self.metric_options)
         self._columns = take_columns(dict(self.options))
         self._examples: dict[int, Example] = {}
@@ -107,6 +101,12 @@ class Comparison:
             folder.write("table.md", as_markdown(report))
             folder.write("chart.svg", as_svg(report))
         return report
+
+    def _options_for(self, entry: Entry) -> Options:
+        try:
+            return self.earlier.options_for(entry.variant, {**self.options, **entry.keywords, **self.limits})
+        except FaithsumError as error:
+            raise FaithsumError(f"{entry.label}: {error}" if entry.suffixes else str(error)) from None
 
     def _example(self, row: dict[str, Any] | Unreadable) -> Example:
         """The row's document and reference, with an empty summary that each variant's will replace."""

@@ -63,7 +63,7 @@ class _Choice(NamedTuple):
 class Grid:
     """The lists that multiply. An empty one of the last four stands for the folder's own setting."""
 
-    methods: Sequence[str]
+    methods: Sequence[str] | None  # None for the one that `summarize` takes with each wording
     attributions: Sequence[str]
     alphas: Sequence[float]
     styles: Sequence[str] = ()
@@ -86,28 +86,39 @@ class Grid:
             [_Choice(each or "unquantised", {"quantize": each}) for each in quantizations],
             self._wordings(own),
         )
-        entries = []
-        for chosen, decoding in product(product(*dimensions), self._decodings()):
-            values = {name: value for choice in chosen for name, value in choice.values.items()}
-            variant = Variant(**own | values | decoding)
-            varying = [choice for choice, every in zip(chosen, dimensions, strict=True) if len(every) > 1]
-            alpha = None if variant.alpha is None else f"α {variant.alpha}"
-            label = ", ".join(filter(None, (variant.method, variant.attribution, alpha, *(c.name for c in varying))))
-            suffixes = [each.name for each in chosen if each in varying or not each.values.items() <= own.items()]
-            keywords = {
-                name: value for name, value in (decoding | dict(chosen[-1].values)).items() if value is not None
-            }
-            prompt_name = chosen[-1].name if chosen[-1].name in self.prompts else None
-            entries.append(Entry(variant, models[variant.model], keywords, label, suffixes, prompt_name))
-        return entries
+        entries: dict[Variant, Entry] = {}
+        for chosen in product(*dimensions):
+            values = own | {name: value for choice in chosen for name, value in choice.values.items()}
+            varying = [choice.name for choice, every in zip(chosen, dimensions, strict=True) if len(every) > 1]
+            suffixes = [each.name for each in chosen if each.name in varying or not each.values.items() <= own.items()]
+            wording = chosen[-1]
+            for decoding in self._decodings(wording.name, values):
+                variant = Variant(**values | decoding)
+                alpha = None if variant.alpha is None else f"α {variant.alpha}"
+                label = ", ".join(filter(None, (variant.method, variant.attribution, alpha, *varying)))
+                keywords = {
+                    name: each for name, each in {**wording.values, **decoding}.items() if hasattr(Settings, name)
+                }
+                prompt_name = wording.name if wording.name in self.prompts else None
+                entries.setdefault(
+                    variant, Entry(variant, models[variant.model], keywords, label, suffixes, prompt_name)
+                )
+        return list(entries.values())
 
-    def _decodings(self) -> list[dict[str, Any]]:
-        """A source or an α multiplies only the methods that it affects."""
-        every = (
-            (method, source if METHODS[method].drafts else None, alpha if METHODS[method].weighted else None)
-            for method, source, alpha in product(self.methods, self.attributions, self.alphas)
-        )
-        return [dict(zip(DECODING, each, strict=True)) for each in dict.fromkeys(every)]
+    def _decodings(self, name: str, wording: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+        """A source, an α or a negative prompt goes only to the methods that it affects."""
+        texts = {each: wording[each] for each in ("prompt", "negative_prompt") if wording[each] is not None}
+        for method in [None] if self.methods is None else self.methods:
+            unused = {"negative_prompt": None} if method and METHODS[method].negative is None else {}
+            try:
+                settings = Settings.of(
+                    {each: v for each, v in (texts | unused).items() if v is not None} | {"method": method}
+                )
+            except FaithsumError as error:
+                raise FaithsumError(f"{name}: {error}") from None
+            sources = self.attributions if settings.decoding.drafts else [None]
+            for source, alpha in product(sources, self.alphas if settings.decoding.weighted else [None]):
+                yield {"method": settings.method, "attribution": source, "alpha": alpha} | unused
 
     def _wordings(self, own: Mapping[str, Any]) -> list[_Choice]:
         """The styles, and after them the user's prompts."""
