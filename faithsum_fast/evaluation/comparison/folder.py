@@ -13,7 +13,15 @@ from faithsum_fast.corpus.resuming import Change, changes, completed, conflicts,
 from faithsum_fast.corpus.writing import as_line, write_row
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.evaluation.comparison.names import Names
-from faithsum_fast.evaluation.comparison.variants import DECODING, LEAD, WORDING, Entry, Variant, located
+from faithsum_fast.evaluation.comparison.variants import (
+    DECODING,
+    LEAD,
+    RECORDED_AS_GIVEN,
+    WORDING,
+    Entry,
+    Variant,
+    located,
+)
 from faithsum_fast.methods.settings import Settings
 from faithsum_fast.methods.tasks import SUMMARIZE
 from faithsum_fast.options import Options
@@ -174,7 +182,8 @@ class Earlier(NamedTuple):
             return Options.parse(SUMMARIZE, keywords, checking | other)
         # A new model has its own heads and lengths, and may refuse a setting that the user chose for the folder.
         every = {name: self.shared.get(name) for name in SUMMARIZE.settings} | variant.only(WORDING)
-        chosen = {name: value for name, value in every.items() if value not in (None, getattr(Settings, name, None))}
+        defaults = {name: getattr(Settings, name, None) for name in every if name not in RECORDED_AS_GIVEN}
+        chosen = {name: value for name, value in every.items() if value not in (None, defaults.get(name))}
         chosen |= {"style": variant.style} if self.shared["instruction"] else {}  # which has a default style of its own
         return Options.parse(SUMMARIZE, {**keywords, **chosen})
 
