@@ -116,6 +116,34 @@ def worker_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return _decorated(command, options)
 
 
+def _one_or_several(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Any:
+    return given if len(given) > 1 else next(iter(given), None)
+
+
+def prompt_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """The value of --question is None, a text, or a tuple of them if the flag was repeated."""
+    options = [
+        click.option("--question", multiple=True, callback=_one_or_several, help="Answer this, or focus on it."),
+        setting("--prompt", str, "Your own template, with {document}, and {key_sentences} or {question} if you like."),
+        setting("--system", str, "A system prompt."),
+    ]
+    return _decorated(command, options)
+
+
+def writing_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    options = [
+        setting("--max-sentences", int, "Ask for at most so many, and stop there."),
+        setting("--max-words", int, "Ask for at most so many, and end at a sentence within them."),
+        click.option("--bullets", is_flag=True, help="Write a list, in place of prose."),
+        prompt_options,
+        setting("--negative-prompt", str, "Your own template for the stream that is contrasted with."),
+        setting("--temperature", float, "Sample at this temperature; 0 is greedy."),
+        setting("--top-p", float, "Sample from the likeliest tokens that have so much probability."),
+        setting("--seed", int, "For sampling."),
+    ]
+    return _decorated(command, options)
+
+
 def shared_options(command: Callable[..., Any]) -> Callable[..., Any]:
     options: list[Callable[..., Any]] = [
         click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write JSON Lines here."),

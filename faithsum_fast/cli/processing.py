@@ -2,22 +2,26 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from itertools import chain, islice
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from faithsum_fast.cli.common import Refusal, given_flags, importing_torch, input_from, quiet_loading, refusals
-from faithsum_fast.cli.progress import progress, say
+from faithsum_fast.cli.display import Display
+from faithsum_fast.cli.progress import say
 from faithsum_fast.corpus.resuming import stored_flags
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.methods.tasks import Task
 from faithsum_fast.results.page import is_page, page_writer
-from faithsum_fast.results.summary import Summary
-from faithsum_fast.results.terminal import as_text, printable
+from faithsum_fast.results.summary import Summary, reads_questions
+from faithsum_fast.results.terminal import printable
+
+if TYPE_CHECKING:
+    from faithsum_fast.options import Options
 
 
 class Interruption(Refusal):
@@ -40,17 +44,20 @@ def process(
 ) -> None:
     if resume and (overwrite or output is None):
         raise click.UsageError("--resume needs -o, and cannot go with --overwrite")
-    given = given_flags(options)
+    if options["question"] is not None and options.get("question_column") is not None:
+        raise click.UsageError("give --question or --question-column, not both")
+    questions = options["question"] if isinstance(options["question"], tuple) else ()
+    given = given_flags(options | ({"question": None} if questions else {}))  # several go into the rows
     with refusals(), ExitStack() as stack:
         with importing_torch():
             stored = _stored_settings(output, given) if output and resume else {}
             options |= stored_flags(stored) | given
             source = input_from(files, options, keep_columns=True)
             # Imported late, so that --help and usage errors do not wait for torch.
+            from faithsum_fast.cli.asking import rows_asked
             from faithsum_fast.corpus.results import ResultFile
             from faithsum_fast.corpus.workers import RunSpec
             from faithsum_fast.corpus.writing import claimed
-            from faithsum_fast.options import Options
 
         # Files are read between steps, so that the same file always makes the same batches.
         options["input_thread"] = source.piped or source.dataset is not None
@@ -58,11 +65,17 @@ def process(
         draft_model = options.pop("draft_model", None) or stored.get("draft_model")
         # A flag's own default must not override a stored setting.
         keywords = {name: value for name, value in options.items() if name in given or name not in task.settings}
-        spec = RunSpec(model, dtype, device, Options.parse(task, keywords, stored), revision, quantize, draft_model)
+        parsed = _parsed(task, keywords, stored, questions)
         _check_outputs(source, options["heads"], output, html, overwrite, resume)
-        rows, several = _rows(source, together, summary)
+        rows, count, several = rows_asked(source, together, summary, questions)
+        display = Display(with_text=output is None, with_headings=several, only_one=not (several or questions))
+        if workers is None and ray_address is None:
+            parsed = replace(parsed, listener=display)
+        spec = RunSpec(model, dtype, device, parsed, revision, quantize, draft_model)
         quiet_loading()
         run = stack.enter_context(spec.started(workers, ray_address))
+        if questions and not reads_questions(run.settings()):
+            raise FaithsumError(f"--question does not apply to {model}, which takes no prompt")
         if html:  # first, so that a refusal leaves the results as they were
             stack.enter_context(claimed(html, _may_replace(html, overwrite, resume)))
         file = stack.enter_context(ResultFile.opened(output, resume, overwrite)) if output else None
@@ -75,14 +88,13 @@ def process(
             outlets.append(stack.enter_context(page_writer(html)))
             for result in file.stored() if file and counts else ():
                 outlets[-1](result)
-        bar = stack.enter_context(progress("documents", (lambda: 1) if together else source.count, counts.total()))
+        stack.enter_context(display.running(count, counts.total()))
         try:
             for result in run.results(rows, counts.total()):
                 for outlet in outlets:
                     outlet(result)
-                _show(result, with_text=file is None, several=several, first=not counts[False])
+                display.result(result)
                 counts[result.error is not None] += 1
-                bar.update()
         except (KeyboardInterrupt, OSError) as error:
             if file is None or isinstance(error, BrokenPipeError):
                 raise
@@ -90,6 +102,16 @@ def process(
             message = printable(f"{cause}, after {counts.total():,} rows. To go on with {output}, add --resume")
             raise (Interruption if isinstance(error, KeyboardInterrupt) else Refusal)(message) from None
     sys.exit(0 if not counts[True] else 1 if counts[False] else 2)
+
+
+def _parsed(task: Task, keywords: dict[str, Any], stored: dict[str, Any], questions: Sequence[str]) -> "Options":
+    """Each of several questions is checked as a single one is, and has the settings that it would have alone."""
+    from faithsum_fast.options import Options
+
+    if not questions:
+        return Options.parse(task, keywords, stored)
+    parsed, *_ = [Options.parse(task, keywords | {"question": question}, stored) for question in questions]
+    return replace(parsed, settings=replace(parsed.settings, question=None))
 
 
 def _stored_settings(output: Path, given: dict[str, Any]) -> dict[str, Any]:
@@ -114,27 +136,3 @@ def _check_outputs(
 
 def _may_replace(html: Path, overwrite: bool, resume: bool) -> bool:
     return overwrite or (resume and is_page(html))
-
-
-def _rows(source: Any, together: bool, summary: str | None) -> tuple[Iterator[Any], bool]:
-    """The input's rows, with --summary put into the only one, and whether there are several."""
-    from faithsum_fast.methods.rows import as_one
-
-    rows = iter([as_one(source, source.columns)] if together else source)
-    # A pipe's writer may wait for the first result before it sends a second row.
-    streamed = source.piped and not together and summary is None and source.format_of(source.files[0]) != "text"
-    if not (first := list(islice(rows, 1 if streamed else 2))):
-        raise FaithsumError("the input has no rows")
-    if summary is not None:
-        if len(first) > 1:
-            raise FaithsumError("--summary goes with one document; for several, give each row its own `summary`")
-        first = [row | {"summary": summary} if isinstance(row, dict) else row for row in first]
-    return chain(first, rows), streamed or len(first) > 1
-
-
-def _show(result: Summary, with_text: bool, several: bool, first: bool) -> None:
-    if result.error is not None:
-        name = f"row {result.id}" if isinstance(result.id, int) else str(result.id)
-        say(printable(f"Error: {result.error if name in result.error else f'{name}: {result.error}'}"), sys.stderr)
-    elif with_text:
-        say("\n" * (not first) + as_text(result, with_heading=several), sys.stdout)

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from faithsum_fast.attribution.sources import SOURCES
-from faithsum_fast.cli.common import setting, shared_options
+from faithsum_fast.cli.common import setting, shared_options, writing_options
 from faithsum_fast.cli.processing import process
 from faithsum_fast.methods.settings import PRESETS
 from faithsum_fast.methods.table import METHODS
@@ -22,6 +22,7 @@ def _layers(text: str) -> str | list[int]:
 
 
 @click.command()
+@writing_options
 @setting("--method", tuple(METHODS), "How to decode.")
 @setting("--attribution", tuple(SOURCES), "How the attribution methods find key sentences.")
 @setting("--alpha", float, "The weight of the contrast.")
@@ -32,6 +33,7 @@ def _layers(text: str) -> str | list[int]:
 @setting("--min-new-tokens", int, "For the summary and its draft.")
 @setting("--preset", PRESETS, "The attribution paper's penalties, style and clean-up.")
 @click.option("--citations/--no-citations", default=True, show_default=True, help="Cite sources for each sentence.")
+@click.option("--logprobs", is_flag=True, help="Add each token's log-probability to the result.")
 @click.option("--speculate/--no-speculate", default=True, show_default=True, help="Guess tokens ahead and check them.")
 @click.option("--draft-model", metavar="NAME", help="A small model with the same tokenizer, to guess tokens ahead.")
 @click.option("--num-beams", type=int, help="With BART or PROM; 1 is greedy.  [default: the model's]")
@@ -45,7 +47,7 @@ def _layers(text: str) -> str | list[int]:
 def summarize(**options: Any) -> None:
     """Summarise text files, folders, JSON Lines, JSON, CSV, Parquet, a data set or standard input.
 
-    A row has `document`, or `sentences` if it is already split. BART and PROM take their lengths and
-    penalties from their generation config.
+    A row has `document`, or `sentences` if it is already split, or `documents`. Repeat --question for a
+    result for each. BART and PROM take their lengths and penalties from their generation config.
     """
     process(SUMMARIZE, **options)

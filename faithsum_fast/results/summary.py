@@ -1,5 +1,7 @@
 """The result for one document."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -7,6 +9,7 @@ from faithsum_fast.results.columns import field_of
 
 FORMAT = 1  # of a result row; see docs/results.md
 SUPPORTED = 0.5  # and over
+_QUESTION = re.compile(r"(?<!\{)\{\s*question\s*\}|\{\s*question\s*\}(?!\})")  # in a template; doubled braces are text
 
 
 @dataclass
@@ -65,6 +68,13 @@ def source_of(result: Summary) -> str:
 def question_of(result: Summary) -> str | None:
     """The question that it answers, if any: the call's, or else its row's."""
     question = result.settings.get("question")
-    if question is None and result.error is None:
+    if question is None and result.error is None and reads_questions(result.settings):
         question = field_of(result.input, "question", result.settings.get("columns"))
     return question if isinstance(question, str) and question.strip() else None
+
+
+def reads_questions(settings: Mapping[str, Any]) -> bool:
+    """Whether recorded settings have a place for a question. With any others, a row's `question` is only kept."""
+    templates = (settings.get(name) or "" for name in ("prompt", "negative_prompt", "system"))
+    in_prose = settings.get("style") == "prose" and not settings.get("prompt")
+    return in_prose or any(map(_QUESTION.search, templates))

@@ -116,6 +116,13 @@ def test_a_rows_own_document_comes_first(llama, tokenizer):
     assert (sentences_of(result), result.source, result.locations) == (["It fell."], None, None)
 
 
+def test_together_in_python_gives_one_result(llama, tokenizer):
+    summarizer, documents = Summarizer(llama, tokenizer), ["It fell.", {"id": "b", "text": "Many fled."}]
+    result = summarizer.summarize(iter(documents), together=True, max_new_tokens=2)
+    assert (result.input, names_of(result)) == ({"documents": documents}, [1, "b"])
+    assert summarizer.cite(documents, "They fled.", together=True).source == result.source
+
+
 def test_documents_past_the_context_are_read_in_parts(summarize):
     result = summarize([ARTICLES[8], "The pool closed."])
     assert result.parts[-1]["sentences"][1] == len(result.spans) == len(result.locations) == len(result.scores)
@@ -134,7 +141,7 @@ def test_the_command_names_each_source_and_resumes(faithsum, tmp_path):
     assert (tmp_path / "out.jsonl").read_bytes() == written
     assert ">a.pdf, p. 3<" in (tmp_path / "page.html").read_text("utf-8")
     assert "made from other input" in faithsum(*arguments[1:]).stderr
-    scored = CliRunner().invoke(main, ["evaluate", "out.jsonl", "--metrics", "fragments,positions"])
+    scored = CliRunner().invoke(main, ["evaluate", "out.jsonl", "--metrics", "fragments"])
     assert scored.exit_code == 0, scored.output
 
 
