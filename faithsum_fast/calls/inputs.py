@@ -10,10 +10,12 @@ from typing import Any
 MOST_OBJECTS = 2000  # that are searched for a database
 
 
-def characters(item: Any) -> int:
-    """About how much text a row holds."""
-    texts = item.values() if isinstance(item, dict) else [item]
-    return sum(len(text) for text in texts if isinstance(text, str))
+def characters(item: Any, depth: int = 4) -> int:
+    """About how much text a row holds, as deep as the `sentences` of one of its `documents`."""
+    if isinstance(item, str):
+        return len(item)
+    within = item.values() if isinstance(item, dict) else item if isinstance(item, list | tuple) else ()
+    return sum(characters(each, depth - 1) for each in within) if depth else 0
 
 
 def copied(item: Any) -> Any:

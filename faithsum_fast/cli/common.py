@@ -12,7 +12,7 @@ from click.core import ParameterSource
 
 from faithsum_fast.corpus.formats import FORMATS
 from faithsum_fast.errors import FaithsumError
-from faithsum_fast.methods.settings import ATTENTION_LAYERS, DEFAULT_MODEL, LONG, Settings
+from faithsum_fast.methods.settings import ATTENTION_LAYERS, CHECKING, DEFAULT_MODEL, LONG, Settings
 from faithsum_fast.results.columns import INPUT_ROLES, USUAL_NAMES, flag_of, take_columns
 from faithsum_fast.results.terminal import printable
 from faithsum_fast.text.prompts import STYLES
@@ -161,6 +161,7 @@ def shared_options(command: Callable[..., Any]) -> Callable[..., Any]:
             "--heads", click.Path(exists=True, dir_okay=False), "A file from `calibrate`, in place of the stored one."
         ),
         click.option("--check", is_flag=True, help="Score each sentence's support with an entailment model."),
+        setting("--checking", CHECKING, "How support is scored."),
         setting("--checker", str, "The entailment model: a hub name or a folder."),
         setting("--attention-layers", ATTENTION_LAYERS, "Which layers' attention scores the sentences."),
         setting("--language", str, "The documents' language, for splitting sentences: a code such as de."),

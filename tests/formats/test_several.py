@@ -7,6 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from faithsum_fast import FaithsumError, Summarizer
+from faithsum_fast.calls.inputs import characters
 from faithsum_fast.cli import main
 from faithsum_fast.evaluation.rows import example_of
 from faithsum_fast.methods.rows import as_one
@@ -109,6 +110,11 @@ def test_the_limit_holds_for_all_the_text_together(summarize, monkeypatch):
     for endless in (repeat("It fell."), repeat({"sentences": ["It fell."]})):
         with pytest.raises(FaithsumError, match="together has over"):
             as_one(endless, {})
+
+
+def test_the_text_of_members_counts_towards_what_is_read_ahead():
+    row = {"documents": ["12", {"document": "345"}, {"sentences": ["6", "78"]}], "tokens": [1, 2]}
+    assert characters(row) == 8
 
 
 def test_a_rows_own_document_comes_first(llama, tokenizer):
