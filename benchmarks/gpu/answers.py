@@ -2,13 +2,17 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
+from transformers import TopPLogitsWarper
 
 from benchmarks.gpu.report import record, require_error
 from benchmarks.gpu.workload import lengths, llama, sizes, summarize, windows, without_replay
 from faithsum_fast import Summary, generate
+from faithsum_fast.engine.engine import Engine
+from faithsum_fast.engine.requests import Fork, Generate, Generation, Rule, single
 from faithsum_fast.models.pretrained import LoadedModel
 from faithsum_fast.ops.backend import TWIN, use_backend
 from faithsum_fast.profiling.random_models import TINY
@@ -61,6 +65,37 @@ def check_answers(device: torch.device, tiny: bool) -> None:
     ):
         require_agreement(name, summarize(summarizer, texts, new_tokens, speculate=speculate), expected)
     require_error("bf16 logits' error over transformers'", _distance(ours, true) / _distance(theirs, true), 2)
+
+
+def check_choosing(device: torch.device, tiny: bool) -> None:
+    """On a few layers in fp32: stopping and sampling in a mixed batch, and log-probabilities against transformers'."""
+    half, tokenizer = llama(device, tiny, **FEW_LAYERS)
+    exact, new_tokens, drawn = half.float(), 4 if tiny else 16, Rule(temperature=0.8, top_p=0.9)
+    engine = Engine(LoadedModel.consuming(copy.deepcopy(exact), tokenizer).model)
+    best = Generate(tokenizer(windows(tokenizer, 1, 40)[0]).input_ids, new_tokens, logprobs=True)
+    requests = [best, replace(best, rule=drawn, seed=1), replace(best, rule=drawn, seed=2)]
+
+    def run(*some: Generate, speculate: bool = False) -> list[Generation]:
+        return engine.run(single(Fork(list(map(single, some)))), engine.quota(speculate=speculate))
+
+    alone, errors = [run(request)[0] for request in requests], []
+    for request, found in zip(requests, alone, strict=True):
+        logits = _logits(exact, torch.tensor([[*best.prompt, *found.tokens]], device=device), new_tokens).cpu()
+        chosen = torch.arange(new_tokens), torch.tensor(found.tokens)
+        errors.append(float((logits.log_softmax(1)[chosen] - torch.tensor(found.logprobs)).abs().max()))
+        allowed = TopPLogitsWarper(drawn.top_p + 1e-3)(None, logits / drawn.temperature)
+        if request.rule.temperature and not allowed[chosen].isfinite().all():
+            raise SystemExit("a sampled token lies outside top-p")
+    require_error("the log-probabilities' error", max(errors), 1e-3)
+    if alone[1].tokens == alone[2].tokens:
+        raise SystemExit("two seeds gave the same tokens")
+    hinted = [replace(request, draft_hint=found.tokens) for request, found in zip(requests, alone, strict=True)]
+    stopping = [replace(request, stop=lambda tokens: len(tokens) == new_tokens - 1) for request in hinted]
+    expected = [found.tokens for found in alone] + [found.tokens[:-1] for found in alone]
+    for speculate in (False, True):
+        if [found.tokens for found in run(*hinted, *stopping, speculate=speculate)] != expected:
+            raise SystemExit(f"stopped or sampled tokens differ in a batch, with speculate={speculate}")
+    print("stopped and sampled tokens in a batch, with and without guesses: as alone")
 
 
 def check_quantised(device: torch.device, tiny: bool, quantize: str) -> None:

@@ -13,6 +13,7 @@ from benchmarks.gpu.report import json_stage
 STAGES: dict[str, Callable[[torch.device, bool], None]] = {
     "check": answers.check_kernels,
     "answers": answers.check_answers,
+    "choosing": answers.check_choosing,
     "many-documents": llama.time_many_documents,
     "many-documents-int8": partial(llama.time_many_documents, quantize="int8"),
     "one-document": llama.time_one_document,

@@ -54,7 +54,7 @@ def lengths(count: int) -> dict[str, Any]:
 
 
 def summarize(summarizer: Summarizer, texts: Sequence[str], new_tokens: int, **options: Any) -> list[Summary]:
-    options = SAME_WORK | {"speculate": False} | lengths(new_tokens) | options
+    options = SAME_WORK | {"style": "brief", "speculate": False} | lengths(new_tokens) | options
     results = list(summarizer.summarize(texts, "attribution-cd", **options))
     if errors := [result.error for result in results if result.error]:
         raise RuntimeError(errors[0])

@@ -82,6 +82,8 @@ class SummarizationPipeline:
         options.setdefault("citations", method is not None and method.repairs)
         if self._start:
             options.setdefault("attribution", "attention")
+        elif not options.keys() & {"preset", "question"}:  # each of those needs a style of its own
+            options.setdefault("style", "brief")  # as in version 0.1.0
         results = self._summarizer.summarize(documents, **options)
         return (self._output(number, result, as_ids, clean_up) for number, result in enumerate(results))
 

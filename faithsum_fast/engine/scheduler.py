@@ -1,7 +1,7 @@
 """Continuous batching: who runs in a step, and who waits. It needs no model."""
 
-from collections import deque
-from collections.abc import Callable, Hashable
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import nullcontext
 
 from faithsum_fast.engine.batch import BatchBuilder, StepOutput
@@ -37,7 +37,8 @@ class Scheduler:
     @property
     def rows(self) -> int:
         """That are ready for a step, without guesses."""
-        return self.decoding.state.sequences + sum(len(each.sequences) + _backlog(each) for each in self._running)
+        starting = sum(len(each.sequences) for each in self._running)
+        return self.decoding.state.sequences + starting + _backlog(self._running)
 
     @property
     def waiting_tokens(self) -> int:
@@ -73,11 +74,11 @@ class Scheduler:
 
     def admit(self) -> bool:
         """Admits waiting requests, up to just over a step's prefill. True if there is room for more than those."""
-        backlog = sum(map(_backlog, self._running))
+        backlog = _backlog(self._running)
         while backlog <= self.config.step_tokens and (queue := self._continuing or self._new):
             if self._attach(request := queue[0]):
                 self._running[queue.popleft()] = None
-                backlog += _backlog(request)
+                backlog += _backlog([request])
             elif self.active:
                 return False
             elif pins := next((own for own in reversed(self._pins.values()) if own), None):
@@ -157,14 +158,15 @@ class Scheduler:
 
     def _attach(self, request: RequestState) -> bool:
         """Leases all the request's sequences or none. A new recipe leaves room for the second passes of others."""
-        attached, end = [], request.quota.cache_tokens
+        attached, end, held = [], request.quota.cache_tokens, self.cache.held
         with self.cache.apart() if request.isolated else nullcontext():
             for sequence in request.sequences:
                 if not sequence.attach(self.cache, end):
                     break
                 attached.append(sequence)
-        room = 2 * sum(each.length for each in attached) if self.active and request.owner not in self._pins else 0
-        if len(attached) == len(request.sequences) and (not room or self.cache.held + room <= end):
+        added = self.cache.held - held  # a prefix that others hold takes no more room
+        room = 2 * added if self.active and request.owner not in self._pins else 0
+        if len(attached) == len(request.sequences) and (not room or held + added + room <= end):
             self._pins.setdefault(request.owner, [])
             return True
         for sequence in attached:
@@ -172,6 +174,12 @@ class Scheduler:
         return False
 
 
-def _backlog(request: RequestState) -> int:
-    """Tokens that the request has ready and not computed, apart from one decoding row a sequence."""
-    return sum(max(0, len(sequence.tokens) - sequence.computed - 1) for sequence in request.sequences)
+def _backlog(requests: Iterable[RequestState]) -> int:
+    """Tokens that the requests have ready and not computed, apart from one decoding row a sequence.
+
+    A shared prefix is computed once, so it counts once, and not at all if another request holds it too.
+    """
+    sequences = [each for request in requests for each in request.sequences]
+    holders = Counter(node for each in sequences for node in each.lease.leaf.path())
+    shared = sum(len(node.tokens) - node.computed for node, count in holders.items() if count == node.holders)
+    return shared + sum(max(0, len(each.tokens) - max(each.computed, each.shared) - 1) for each in sequences)

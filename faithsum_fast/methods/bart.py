@@ -113,7 +113,7 @@ class BartRecipes(Recipes):
         pooling = Pooling(sentences, self._scoring_heads)
         (final,) = yield [
             Search(
-                replace(generate, source=source, beams=settings.num_beams, pooling=pooling),
+                replace(generate, source=source, beams=settings.num_beams, pooling=pooling, logprobs=settings.logprobs),
                 settings.no_repeat_ngram_size,
                 settings.length_penalty,
                 settings.early_stopping,
@@ -126,7 +126,7 @@ class BartRecipes(Recipes):
         score, text = self._scorer(final.mass, sentences), self._text(final.tokens)
         scores = score((0, len(final.tokens)))
         result.scores, result.key_sentences = padded(scores, document), self._best(scores)
-        result.copy_gates = final.gates
+        result.copy_gates, result.logprobs = final.gates, final.logprobs
         self._finish(result, final, text)
         if settings.citations:
             written = self._sentences(final.tokens, [(0, len(text))], score, settings.source.calibrated)

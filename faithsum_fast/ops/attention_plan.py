@@ -83,7 +83,7 @@ class Reader(NamedTuple):
 
 
 class HeadSets:
-    """Numbers the tensors of head weights that poolings use. Most runs have one."""
+    """Numbers the distinct head weights that poolings use. Most runs have one."""
 
     def __init__(self, tensors: Sequence[Tensor] = ()) -> None:
         self.tensors = list(tensors)
@@ -91,9 +91,11 @@ class HeadSets:
     def index(self, pooling: Pooling | None) -> int:
         if pooling is None:
             return -1
-        if not any(known is pooling.head_weights for known in self.tensors):
-            self.tensors.append(pooling.head_weights)
-        return [known is pooling.head_weights for known in self.tensors].index(True)
+        for number, known in enumerate(self.tensors):
+            if known is pooling.head_weights or torch.equal(known, pooling.head_weights):
+                return number
+        self.tensors.append(pooling.head_weights)
+        return len(self.tensors) - 1
 
 
 class NativeReaders(NamedTuple):

@@ -92,16 +92,20 @@ def test_odd_contexts(llama, tokenizer):
 def test_the_pipeline(model_folder, llama, tokenizer):
     summarizer = Summarizer(llama, tokenizer)
     expected = [
-        {"summary_text": r.summary} for r in summarizer.summarize(DOCUMENTS, max_new_tokens=6, min_new_tokens=2)
+        {"summary_text": r.summary}
+        for r in summarizer.summarize(DOCUMENTS, style="brief", max_new_tokens=6, min_new_tokens=2)
     ]
     by_name = pipeline("summarization", model=model_folder, device=-1, dtype="float32")
     assert by_name(DOCUMENTS, max_length=6, min_length=2, do_sample=False) == expected
     loaded = pipeline("summarization", model=llama, tokenizer=tokenizer, max_new_tokens=6)
     assert loaded(DOCUMENTS[0], min_length=2) == expected[:1]
-    plain = summarizer.summarize(DOCUMENTS[0], "plain", max_new_tokens=6)
+    plain = summarizer.summarize(DOCUMENTS[0], "plain", style="brief", max_new_tokens=6)
     cleaned = loaded(DOCUMENTS[0], method="plain", clean_up_tokenization_spaces=True)
     assert cleaned == [{"summary_text": tokenizer.clean_up_tokenization(plain.summary)}]
     assert loaded(DOCUMENTS[0], method="plain", return_tensors=True) == [{"summary_token_ids": plain.token_ids}]
+    for own_style in ({"style": "prose"}, {"preset": "paper"}, {"question": "Who?"}):
+        written = summarizer.summarize(DOCUMENTS[0], "plain", max_new_tokens=6, **own_style)
+        assert loaded(DOCUMENTS[0], method="plain", **own_style) == [{"summary_text": written.summary}]
     with pytest.raises(FaithsumError, match="num_beams=4"):
         loaded("Text.", num_beams=4)
     assert loaded(DOCUMENTS[0], max_new_tokens=6, max_length=None, min_length=2, return_text=True) == expected[:1]

@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import TopPLogitsWarper
 
-from faithsum_fast import FaithsumError
+from faithsum_fast import FaithsumError, Summarizer
 from faithsum_fast.attribution.attention import head_weights
 from faithsum_fast.engine.config import EngineConfig, Quota
 from faithsum_fast.engine.drafting import DraftModel
@@ -246,6 +246,12 @@ def test_a_search_gives_its_best_beams_logprobs(beams):
     found, without = run(prepare(module), *searches)
     assert found.tokens == tokens and found.logprobs == pytest.approx(logprobs, abs=1e-4)
     assert without.logprobs is None
+
+
+def test_barts_summaries_have_logprobs_when_asked(bart_tokenizer):
+    summarizer, options = Summarizer(tiny_bart(), bart_tokenizer), {"max_new_tokens": 5, "attribution": "attention"}
+    asked, usual = (summarizer.summarize("One. Two.", logprobs=each, **options) for each in (True, False))
+    assert len(asked.logprobs) == len(asked.token_ids) and min(asked.logprobs) < 0 and usual.logprobs is None
 
 
 @pytest.mark.parametrize(

@@ -10,15 +10,17 @@ import pytest
 import torch
 
 from faithsum_fast import FaithsumError, Summarizer
+from faithsum_fast.attribution.attention import head_weights
 from faithsum_fast.calls.shared import engine_for
 from faithsum_fast.engine.config import Quota
-from faithsum_fast.engine.requests import Call, Fork, Generate, Rule, Score, single
+from faithsum_fast.engine.requests import Call, Fork, Generate, Rule, Score, Search, single
 from faithsum_fast.kvcache.budget import parse_size
+from faithsum_fast.ops.attention_plan import Pooling
 from faithsum_fast.reference.methods import Reference
-from tests.support import DOCUMENTS, new_engine, opening, prepare, recorded_steps, run_on
+from tests.support import DOCUMENTS, new_engine, opening, prepare, recorded_steps, run_on, tiny_bart
 
 LENGTHS = {"max_new_tokens": 6, "min_new_tokens": 6}
-COUNTED = LENGTHS | {"speculate": False}  # guesses would add to the tokens in a step
+COUNTED = LENGTHS | {"speculate": False, "style": "brief"}  # guesses would add to the tokens in a step
 
 
 def test_attribution_cd_prefills_the_document_once(llama, tokenizer):
@@ -52,6 +54,35 @@ def test_ablations_encode_common_prefixes_once(llama, tokenizer):
         run_on(new_engine(model, batch_size=1, step_tokens=16, logit_rows=8, kept_slots=0), [recipe()])
     prefixes = {prompt[:length] for prompt in prompts for length in range(1, len(prompt))}
     assert sum(len(step.tokens) for step in steps) == len(prefixes) + len(prompts)
+
+
+@pytest.mark.parametrize("new_tokens", [1, 4])
+@pytest.mark.parametrize(("step_tokens", "slots"), [(1056, 10**6), (160, 10**6), (160, 500)])
+def test_requests_that_arrive_together_prefill_their_prefix_once(llama, new_tokens, step_tokens, slots):
+    """Also if the cache has no room for a second copy, and keeps nothing that no request holds."""
+    prefix = random.Random(0).choices(range(3, 600), k=300)
+    requests = [Generate([*prefix, 10 + index, 7], new_tokens) for index in range(10)]
+    engine = new_engine(prepare(llama), step_tokens=step_tokens, kept_slots=0, overhead_rows=0)
+    with recorded_steps() as steps:
+        run_on(engine, [single(Fork(list(map(single, requests))))], slots)
+    assert sum(len(step.tokens) for step in steps) == len(prefix) + 10 * (1 + new_tokens)
+    assert max(step.reads for step in steps) == 10
+
+
+@pytest.mark.parametrize("kind", ["generate", "score", "search"])
+def test_equal_head_weights_are_one_set(llama, kind):
+    model = prepare(tiny_bart() if kind == "search" else llama)
+
+    def request(index):
+        prompt, pooling = [5, 6, 7 + index], Pooling([(0, 1), (1, 3)], head_weights(model.config, "all"))
+        if kind == "search":
+            return Search(Generate([2], 3, pooling=pooling, source=prompt, beams=2))
+        return Generate(prompt, 2 + index % 3, pooling=pooling) if kind == "generate" else Score(prompt, [8], pooling)
+
+    with recorded_steps() as steps:
+        run_on(new_engine(model, batch_size=4), map(single, map(request, range(12))))
+    plans = [step.cross.plan if step.cross else step.decode_plan for step in steps]
+    assert {plan.host_head_weights.shape[1] for plan in plans} == {1} and max(plan.rows for plan in plans) >= 4
 
 
 def test_results_are_lazy_and_in_order(llama, tokenizer):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from faithsum_fast import FaithsumError, Summarizer
-from faithsum_fast.engine.requests import Generate, Score, Search, single
+from faithsum_fast.engine.requests import Generate, Rule, Score, Search, single
 from tests.engine.test_engine import assert_no_leak
 from tests.engine.test_speculation import RULES
 from tests.support import DOCUMENTS, new_engine, prepare, run_on, tiny_model
@@ -23,9 +23,12 @@ def test_the_other_rows_are_unharmed(llama, overlap):
     bad = [Generate([5, 6, BAD, 7], 5, negative=[5] if rule.alpha else None, rule=rule) for rule in RULES.values()]
     bad += [Generate([5, 6], 5, negative=[BAD], rule=RULES["contrast"]), Score([5, 6], [BAD, 7])]
     bad += [Search(Generate([5, BAD], 5, beams=2))]
+    sampling = {"rule": Rule(temperature=1.0, top_p=0.9), "logprobs": True}
+    bad.insert(0, Generate([5, 6, BAD], 5, **sampling))
+    good.append(Generate([5, 6, 7], 5, **sampling))
     engine = new_engine(prepare(broken), overlap=overlap, overhead_rows=0)
     quota = engine.quota()
-    for batch in (bad[:6], bad[6:]):  # steps with a score or a beam search in them never run ahead
+    for batch in (bad[:7], bad[7:]):  # steps with a score or a beam search in them never run ahead
         handles = [engine.submit(single(request), quota) for request in (*batch, *good)]
         while engine.step():
             pass

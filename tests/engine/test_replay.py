@@ -129,6 +129,7 @@ def test_a_step_reads_no_device_value_with_triton():
     with use_backend(TRITON), around_launch(guard), counted_replays() as repeats:
         model = from_module(tiny_model("llama", torch.float16).to("cuda" if on_gpu else "meta"))
         requests = list(mixed_requests(model, random.Random(1), 6))
+        requests += [Generate([5, 6], 4, rule=Rule(temperature=0.7, top_p=0.9), logprobs=True, stop=lambda _: False)]
         if on_gpu:
             results = run(model, requests, overhead_rows=0)
         else:

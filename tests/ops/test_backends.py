@@ -22,7 +22,7 @@ def test_tokens_are_the_references(device, tokenizer, family, method, options):
     model, documents = tiny_model(family, device=device), [DOCUMENTS[2] + " It is short. So is this.", "One. Two."]
     reference = Reference(model, tokenizer, max_new_tokens=5, **options)
     results = Summarizer(model, tokenizer).summarize(
-        documents, method, attribution="attention", max_new_tokens=5, **options
+        documents, method, attribution="attention", style="brief", max_new_tokens=5, **options
     )
     for document, result in zip(documents, results, strict=True):
         assert_agrees(result, reference.summarize(document, method))
