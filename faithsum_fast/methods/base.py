@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from faithsum_fast.attribution import attention, heads
+from faithsum_fast.attribution import attention, evidence, heads
 from faithsum_fast.attribution.heads import Head
 from faithsum_fast.checking.support import Checker, Verdict
 from faithsum_fast.engine.requests import Generation, Recipe
@@ -20,8 +20,6 @@ from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.chat import ChatEncoder, Encoded
 from faithsum_fast.text.overlap import ranked
 from faithsum_fast.text.sentences import Document, Range
-
-LEAST_SHARE = 0.2  # with calibrated heads, a source is cited only if its score is this share of the best one's
 
 Scorer = Callable[[Range], list[float]]  # from a range of a summary's tokens to a score for each source sentence
 
@@ -44,6 +42,8 @@ class Sentence(NamedTuple):
     start: int  # the offset of its first character in the summary
     tokens: Range  # of the generated or given tokens
     sources: list[int]
+    weights: Sequence[float] = ()  # one for each source
+    attention: float | None = None  # of the citing heads, on the whole document; other scores have no such scale
 
 
 class Recipes(ABC):
@@ -104,7 +104,7 @@ class Recipes(ABC):
         spans, by_heads = self.settings.splitting.spans(summary), self.settings.source.calibrated
         result.summary, result.scores = summary, padded(score((0, len(reply.ids))), document)
         sentences = [
-            Sentence(summary[start:end], start, tokens, self._sources(score(tokens), by_heads))
+            self._sentence(summary[start:end], start, tokens, score, by_heads)
             for (start, end), tokens in zip(spans, reply.token_ranges(spans), strict=True)
         ]
         yield from self._set_citations(document, result, sentences, {})
@@ -114,7 +114,7 @@ class Recipes(ABC):
         if self.settings.checks:
             spans = [(*citation["span"], citation["sources"]) for citation in result.citations or ()]
             sentences = [Sentence(str(result)[start:end], start, (0, 0), sources) for start, end, sources in spans]
-            yield from self._set_citations(document, result, sentences, {})
+            yield from self._checks.annotate(document, result, sentences, {})
 
     @property
     def _scoring_heads(self) -> Tensor:
@@ -129,9 +129,10 @@ class Recipes(ABC):
     def _best(self, scores: Sequence[float]) -> list[int]:
         return ranked(scores)[: self.settings.key_sentences]
 
-    def _sources(self, scores: Sequence[float], by_heads: bool) -> list[int]:
-        best = self._best(scores)
-        return [index for index in best if not by_heads or scores[index] > LEAST_SHARE * scores[best[0]]]
+    def _sentence(self, text: str, start: int, tokens: Range, score: Scorer, by_heads: bool) -> Sentence:
+        scores = score(tokens)
+        sources, weights = evidence.cited(scores, self.settings.key_sentences, by_heads)
+        return Sentence(text, start, tokens, sources, weights, sum(scores) if by_heads else None)
 
     def _sentences(
         self, tokens: Sequence[int], kept: Sequence[Range], score: Scorer, by_heads: bool = True
@@ -143,14 +144,14 @@ class Recipes(ABC):
             piece = whole[margin + low : margin + high]
             for first, last in self.settings.splitting.spans(piece):
                 own = self._encoder.tokens_at(tokens, margin + low + first, margin + low + last)
-                sentences.append(Sentence(piece[first:last], start + first, own, self._sources(score(own), by_heads)))
+                sentences.append(self._sentence(piece[first:last], start + first, own, score, by_heads))
             start += len(piece) + 1
         return sentences
 
     def _set_citations(
         self, document: Document, result: Summary, sentences: Sequence[Sentence], known: dict[str, Verdict]
     ) -> Recipe[None]:
-        result.citations = [{"span": [s.start, s.start + len(s.text)], "sources": s.sources} for s in sentences]
+        result.citations = [_citation(document, sentence) for sentence in sentences]
         if self.settings.checks:
             yield from self._checks.annotate(document, result, sentences, known)
 
@@ -172,6 +173,14 @@ class Recipes(ABC):
 
     def _text(self, tokens: Sequence[int]) -> str:
         return self._encoder.decode(self._unended(tokens)).strip()
+
+
+def _citation(document: Document, sentence: Sentence) -> dict[str, Any]:
+    """Some source always scores best, so a sentence with no evidence loses its sources here."""
+    text, start, _, sources, weights, attention = sentence
+    if attention is not None and not evidence.has_evidence(text, map(document.sentence, sources), attention):
+        sources, weights = [], []
+    return {"span": [start, start + len(text)], "sources": sources, "weights": list(weights)}
 
 
 def padded(scores: list[float], document: Document) -> list[float]:

@@ -53,14 +53,20 @@ def sources_of(mass):
     return [index for index in ranked(scores)[:3] if scores[index] > 0.2 * max(scores)]
 
 
+def cited_by(mass):
+    sources = sources_of(mass)
+    return {"sources": sources, "weights": pytest.approx((mass.sum(0) / mass.sum())[sources].tolist(), rel=1e-3)}
+
+
 def test_cite_by_heads(device, tokenizer):
     model, reply = tiny_model("llama", device=device), tokenizer(SUMMARY).input_ids
-    result = Summarizer(model, tokenizer).cite("It fell. Mecca was full. Some left.", SUMMARY, show_prompts=True)
+    document = "A crane fell. Mecca was full of people. Many were hurt."
+    result = Summarizer(model, tokenizer).cite(document, SUMMARY, show_prompts=True)
     mass, first = expected_mass(model, tokenizer, result, reply), len(tokenizer(SUMMARY[:22]).input_ids)
     assert result.scores == pytest.approx(mass.mean(0).tolist(), rel=1e-4)
     assert result.citations == [
-        {"span": [0, 22], "sources": sources_of(mass[:first])},
-        {"span": [23, 45], "sources": sources_of(mass[first:])},
+        {"span": [0, 22], **cited_by(mass[:first])},
+        {"span": [23, 45], **cited_by(mass[first:])},
     ]
 
 
@@ -80,7 +86,7 @@ def test_every_method_cites_each_sentence_as_it_decodes(llama, tokenizer, method
     margin = whole(result.token_ids, skip_special_tokens=True).index(result.summary)
     for citation in result.citations:
         first, last = ChatEncoder(tokenizer).tokens_at(result.token_ids, *(margin + at for at in citation["span"]))
-        assert citation["sources"] == sources_of(mass[first:last])
+        assert citation == {"span": citation["span"], **cited_by(mass[first:last])}
 
 
 def test_generated_tokens_are_found_by_their_characters(tokenizer):
