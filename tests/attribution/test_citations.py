@@ -121,7 +121,8 @@ def test_calibration_ranks_heads_by_their_share_on_the_matching_sentence(tokeniz
     model, passage = tiny_model(family), Document.joined(Document.split(DOCUMENTS[0]).sentences)
     monkeypatch.setattr(calibrating, "PASSAGE_TOKENS", 680)
     summarizer, shares = Summarizer(model, tokenizer), []
-    plain = summarizer.summarize(passage.text, "plain", max_new_tokens=calibrating.SUMMARY_TOKENS, show_prompts=True)
+    options = {"style": "brief", "max_new_tokens": calibrating.SUMMARY_TOKENS, "show_prompts": True}
+    plain = summarizer.summarize(passage.text, "plain", **options)
     shares_a_word = words_of(plain.summary) & words_of(passage.text)
     text = plain.summary if shares_a_word else passage.sentence(len(passage.spans) // 2)
     prompt, reply = plain.prompts["positive"], ChatEncoder(tokenizer).encode_reply(text)
@@ -211,13 +212,15 @@ def test_a_bad_calibration_is_named(llama, tokenizer, tmp_path, change, message)
 def test_variants_share_work_and_equal_separate_runs(llama, tokenizer):
     methods, summarizer = ["plain", "cad", "attribution", "attribution-cd"], Summarizer(llama, tokenizer)
     variants = [{"method": m, "attribution": a, "max_new_tokens": 8} for m in methods for a in ("heads", "attention")]
-    variants.append({"method": "attribution", "max_new_tokens": 2040, "long": "error"})  # too long
+    variants.append({"method": "attribution", "style": "brief", "max_new_tokens": 2040, "long": "error"})  # too long
     rows = [DOCUMENTS[1], "", DOCUMENTS[3]]
     with recorded_steps() as steps:
         shared = list(summarize_variants(summarizer, rows, [Options.parse(SUMMARIZE, each) for each in variants]))
     for variant, results in zip(variants, zip(*shared, strict=True), strict=True):
         for result, alone in zip(results, summarizer.summarize(rows, **variant), strict=True):
             assert (result.scores or []) == pytest.approx(alone.scores or [], rel=1e-4)
+            for shared_citation, own in zip(result.citations or (), alone.citations or (), strict=True):
+                assert shared_citation.pop("weights") == pytest.approx(own.pop("weights"), rel=1e-4)
             assert result.to_dict() | {"scores": 0} == alone.to_dict() | {"scores": 0}
     assert "too long" in shared[0][-1].error and shared[0][0].error is None
 
