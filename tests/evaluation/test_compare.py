@@ -8,11 +8,14 @@ from click.testing import CliRunner
 from faithsum_fast import Summarizer
 from faithsum_fast.attribution import heads
 from faithsum_fast.cli import main
+from faithsum_fast.cli.compare import BORROWED
 from faithsum_fast.evaluation.comparison import bootstrap, summaries
-from faithsum_fast.evaluation.comparison.folder import Log
+from faithsum_fast.evaluation.comparison.folder import Earlier, Log
 from faithsum_fast.evaluation.comparison.scores import score
+from faithsum_fast.evaluation.comparison.variants import Grid, Variant, located
 from faithsum_fast.evaluation.scoring import METRICS, Example
-from tests.support import DOCUMENTS, recorded_steps, tiny_model
+from faithsum_fast.methods.settings import Settings
+from tests.support import DOCUMENTS, recorded_steps, tiny_bart, tiny_model
 
 ROWS = [{"document": text, "reference": text[:80]} for text in (DOCUMENTS[0], DOCUMENTS[2], DOCUMENTS[3])]
 SMALL = ("--methods", "plain,attribution-cd", "--metrics", "rouge,length", "--timed-articles", "0")
@@ -106,6 +109,75 @@ def test_models_and_quantisations_are_loaded_once_each_and_alone(
         assert variant["seconds_per_article"] > 0
 
 
+def stored(tmp_path, variant):
+    return json.loads((tmp_path / f"out/summaries/{variant['name']}.jsonl").read_bytes())
+
+
+def test_own_prompts_run_as_in_summarize_and_an_edited_one_runs_again(compare, llama, tokenizer, tmp_path):
+    texts = {
+        "prompt": "{document}\nMind `this`: {key_sentences}",
+        "negative_prompt": "{document}",
+        "system": "Be true.",
+    }
+    flags = [part for name, text in texts.items() for part in (f"--{name.replace('_', '-')}s", f"*mine*={text}")]
+    flags += ["--metrics", "length", "--timed-articles", "0"]
+    done, report = compare(*flags, "--prompts", "short={document} In short:", rows=ROWS[:1])
+    labels = [f"attribution-cd, heads, α 0.5, {name}" for name in (Settings.style, "*mine*")] + ["plain, short"]
+    assert [each["label"] for each in report["variants"][:-1]] == labels and report["baseline"] == labels[0]
+    assert "Prompt `*mine*`: " in done.stdout and "prompt `` {document} Mind `this`: {key_sentences} ``" in done.stdout
+    alone = Summarizer(llama, tokenizer).summarize(ROWS[0], max_new_tokens=6, **texts)
+    assert stored(tmp_path, report["variants"][1])["token_ids"] == alone.token_ids
+    _, edited = compare(*flags, "--prompts", "short={document} Briefly:", rows=ROWS[:1])
+    assert stored(tmp_path, edited["variants"][2])["settings"]["prompt"] == "{document} Briefly:"
+    with recorded_steps() as steps:
+        assert compare(*flags, "--prompts", "short={document} In short:", rows=ROWS[:1])[1] == report
+    assert not steps
+
+
+def test_a_prompt_gets_only_the_options_that_its_method_uses():
+    prompts = {"a": {"prompt": "{document} {key_sentences}", "negative_prompt": "Sum up:"}}
+    entries = Grid(["plain", "cad"], ["heads"], [0.5], prompts=prompts).entries({"model": "m", "style": "brief"})
+    assert [(each.label, each.variant.negative_prompt) for each in entries] == [
+        ("plain, brief", None),
+        ("cad, α 0.5, brief", None),
+        ("plain, heads, a", None),
+        ("cad, heads, α 0.5, a", "Sum up:"),
+    ]
+
+
+def test_an_added_style_has_its_own_default_length(compare, model_folder, tmp_path):
+    compare(*SMALL, "--methods", "plain", "--style", "brief", rows=ROWS[:1])
+    mark = tmp_path / "out/comparison.json"
+    mark.write_text(
+        mark.read_text().replace('"max_new_tokens": 6', '"max_new_tokens": null')
+    )  # as if 6 were the default
+    earlier = Earlier.read(tmp_path / "out", {})
+    for style, inherits in (("brief", True), ("prose", False)):
+        variant = Variant("dola", style=style, model=located(model_folder))
+        options = earlier.options_for(variant, {"method": "dola"})
+        assert (options.settings.style, "max_new_tokens" in options.inherited) == (style, inherits)
+
+
+def test_the_writing_flags_reach_every_variant_and_a_later_one(compare, tmp_path):
+    flags = {"max_sentences": 2, "max_words": 30, "system": "Be true.", "temperature": 0.7, "top_p": 0.9, "seed": 3}
+    given = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+    compare(*SMALL, *given, "--bullets", rows=ROWS[:1])
+    _, report = compare(*SMALL, "--methods", "plain", "--styles", "prose,brief", rows=ROWS[:1])
+    for variant in report["variants"][:-1]:
+        assert (flags | {"bullets": True}).items() <= stored(tmp_path, variant)["settings"].items()
+    assert {*BORROWED} <= {option.name for option in main.get_command(None, "compare").params}
+
+
+def test_bart_joins_a_folder_as_it_runs_alone(compare, bart_tokenizer, model_folder, tmp_path):
+    for part in (tiny_bart(), bart_tokenizer):
+        part.save_pretrained("bart")
+    compare(*SMALL, "--methods", "plain", rows=ROWS[:1])
+    done, report = compare(*SMALL, "--methods", "plain", "--models", f"{model_folder},bart", rows=ROWS[:1])
+    alone = Summarizer.from_pretrained("bart", "float32").summarize(ROWS[0], max_new_tokens=6)
+    row = stored(tmp_path, report["variants"][1])
+    assert (done.exit_code, row["token_ids"], row["settings"]) == (0, alone.token_ids, alone.settings)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -115,6 +187,7 @@ def test_models_and_quantisations_are_loaded_once_each_and_alone(
         ("--prompts a={document} --prompts a=x{document}", "the name 'a' is given twice"),
         ("--prompts a={document} --prompts b={document}", "the prompts 'a' and 'b' are the same"),
         ("--styles xsum --prompts xsum={document}", "a prompt is named 'xsum', as a style is"),
+        ("--prompts a=Summarise.", "a: the prompt has no {document}"),
         ("--methods plain --baseline cad", "no row of the table matches --baseline 'cad'; the rows are: plain; lead-3"),
     ],
 )

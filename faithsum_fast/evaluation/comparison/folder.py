@@ -175,7 +175,7 @@ class Earlier(NamedTuple):
         """A new variant takes those of its model's others, since only result rows hold the heads and the lengths."""
         if not self.results:
             return Options.parse(SUMMARIZE, keywords)
-        checking = {name: self.shared[name] for name in ("checker", "checking") if name in self.shared}
+        checking = {name: self.shared[name] for name in ("checker", "checking")}
         if own := self.results.get(self.names.find(variant) or ""):
             return Options.parse(SUMMARIZE, keywords, checking | own)
         if other := self._borrowed(variant):

@@ -14,7 +14,7 @@ class Names:
     """Owns the list of files in comparison.json. A file that is not on it has the folder's own model and wording."""
 
     def __init__(self, settings: Mapping[str, Any], listed: Mapping[str, Variant]) -> None:
-        self._own = {name: settings.get(name) for name in Variant._fields if name not in DECODING}
+        self._own: dict[str, Any] = {name: settings.get(name) for name in Variant._fields if name not in DECODING}
         self.listed = dict(listed)
 
     def find(self, variant: Variant) -> str | None:

@@ -37,6 +37,10 @@ class Variant(NamedTuple):
         """How its file's name begins."""
         return "_".join(str(part) for part in self.only(DECODING).values() if part is not None)
 
+    def label(self, varying: Sequence[str]) -> str:
+        alpha = None if self.alpha is None else f"α {self.alpha}"
+        return ", ".join(filter(None, (self.method, self.attribution, alpha, *varying)))
+
     def only(self, names: Sequence[str]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}
 
@@ -78,7 +82,8 @@ class Grid:
 
     def entries(self, settings: Mapping[str, Any]) -> list[Entry]:
         """A model's variants are neighbours. `settings` are the folder's."""
-        own = {name: settings.get(name) for name in Variant._fields} | {"model": located(settings["model"])}
+        own: dict[str, Any] = {name: settings.get(name) for name in Variant._fields}
+        own["model"] = located(settings["model"])
         models = {located(model): model for model in self.models or [settings["model"]]}
         quantizations = dict.fromkeys(self.quantizations or [own["quantize"]])
         dimensions = (
@@ -88,37 +93,28 @@ class Grid:
         )
         entries: dict[Variant, Entry] = {}
         for chosen in product(*dimensions):
-            values = own | {name: value for choice in chosen for name, value in choice.values.items()}
+            values, wording = own | {name: value for each in chosen for name, value in each.values.items()}, chosen[-1]
             varying = [choice.name for choice, every in zip(chosen, dimensions, strict=True) if len(every) > 1]
             suffixes = [each.name for each in chosen if each.name in varying or not each.values.items() <= own.items()]
-            wording = chosen[-1]
-            for decoding in self._decodings(wording.name, values):
-                variant = Variant(**values | decoding)
-                alpha = None if variant.alpha is None else f"α {variant.alpha}"
-                label = ", ".join(filter(None, (variant.method, variant.attribution, alpha, *varying)))
-                keywords = {
-                    name: each for name, each in {**wording.values, **decoding}.items() if hasattr(Settings, name)
-                }
-                prompt_name = wording.name if wording.name in self.prompts else None
-                entries.setdefault(
-                    variant, Entry(variant, models[variant.model], keywords, label, suffixes, prompt_name)
-                )
+            prompt_name = wording.name if wording.name in self.prompts else None
+            for decoding in self._decodings(wording.name, values["prompt"], values["negative_prompt"]):
+                variant, keywords = Variant(**values | decoding), {**wording.values, **decoding}
+                entry = Entry(variant, models[variant.model], keywords, variant.label(varying), suffixes, prompt_name)
+                entries.setdefault(variant, entry)
         return list(entries.values())
 
-    def _decodings(self, name: str, wording: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    def _decodings(self, name: str, prompt: str | None, negative: str | None) -> Iterator[dict[str, Any]]:
         """A source, an α or a negative prompt goes only to the methods that it affects."""
-        texts = {each: wording[each] for each in ("prompt", "negative_prompt") if wording[each] is not None}
-        for method in [None] if self.methods is None else self.methods:
-            unused = {"negative_prompt": None} if method and METHODS[method].negative is None else {}
+        methods: Sequence[str | None] = [None] if self.methods is None else self.methods
+        for method in methods:
+            used = {"negative_prompt": None if method and METHODS[method].negative is None else negative}
             try:
-                settings = Settings.of(
-                    {each: v for each, v in (texts | unused).items() if v is not None} | {"method": method}
-                )
+                settings = Settings.of({"method": method, "prompt": prompt, **used})
             except FaithsumError as error:
                 raise FaithsumError(f"{name}: {error}") from None
             sources = self.attributions if settings.decoding.drafts else [None]
             for source, alpha in product(sources, self.alphas if settings.decoding.weighted else [None]):
-                yield {"method": settings.method, "attribution": source, "alpha": alpha} | unused
+                yield {"method": settings.method, "attribution": source, "alpha": alpha, **used}
 
     def _wordings(self, own: Mapping[str, Any]) -> list[_Choice]:
         """The styles, and after them the user's prompts."""
