@@ -21,6 +21,14 @@ def is_result(row: Mapping[str, Any]) -> bool:
     return "format" in row and isinstance(row.get("input"), Mapping)
 
 
+def columns_of(result: Mapping[str, Any]) -> Columns:
+    """Those that its input was read by."""
+    settings = result.get("settings", {})
+    if not isinstance(settings, Mapping) or not isinstance(columns := settings.get("columns", {}), Mapping):
+        raise FaithsumError("the result's `settings` are damaged")
+    return columns
+
+
 def example_of(row: Mapping[str, Any] | Unreadable, columns: Columns | None = None) -> Example:
     if isinstance(row, Unreadable):
         raise FaithsumError(row.error)
@@ -29,9 +37,7 @@ def example_of(row: Mapping[str, Any] | Unreadable, columns: Columns | None = No
         raise FaithsumError(f"the result has format {row['format']!r}, and this version reads format {FORMAT}")
     if row.get("error"):
         raise FaithsumError(f"the row had already failed: {row['error']}")
-    source, settings = (row["input"], row.get("settings", {})) if ours else (row, {})
-    if not isinstance(settings, Mapping) or not isinstance(stored := settings.get("columns", {}), Mapping):
-        raise FaithsumError("the result's `settings` are damaged")
+    source, stored = (row["input"], columns_of(row)) if ours else (row, {})
     columns = {**stored, **(columns or {})}
     document, reference = document_of(source, columns).text, field_of(source, "reference", columns)
     given = field_of(source, "summary", columns)

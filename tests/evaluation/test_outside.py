@@ -82,6 +82,13 @@ def test_a_column_stands_beside_a_model_without_a_time(model_folder):
     assert [each["seconds_per_article"] is None for each in report["variants"]] == [False, True, True]
 
 
+def test_a_column_may_be_added_to_the_data_or_changed(no_model):
+    compare("--outside-column", "theirs")
+    rows = [row | {"theirs": row["reference"], "new": "Nothing."} for row in ROWS]
+    _, report = compare("--outside-column", "theirs", "--outside-column", "new", rows=rows)
+    assert values(report) == {"theirs": 100, "new": 0}
+
+
 def test_a_column_is_not_its_own_reference(no_model):
     done, _ = compare("--outside-column", "summary", rows=[{"document": "It fell.", "summary": "It fell."}])
     assert done.exit_code == 2 and "there is no `reference`" in done.stderr
@@ -134,6 +141,16 @@ def test_bad_flags_are_refused(no_model, flags, message):
     write("a.jsonl", RIGHT)
     done, _ = compare(*flags.split())
     assert done.exit_code == 2 and message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "ending"),
+    [(b"id,output\n7,It fell.\n", "seem to be `id`, `output`"), (b"id,summary\n7,Caf\xe9.\n", "save it as UTF-8")],
+)
+def test_an_unreadable_table_gets_no_advice_that_is_for_the_data(no_model, content, ending):
+    Path("a.csv").write_bytes(content)
+    done, _ = compare("--outside", "a.csv")
+    assert done.exit_code == 2 and done.stderr.strip().endswith(ending)
 
 
 def test_a_name_stays_text(no_model):

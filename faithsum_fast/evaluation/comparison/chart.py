@@ -30,7 +30,11 @@ def _figure(report: dict[str, Any]) -> Figure:
     names, variants = measures_of(report), [each for each in report["variants"] if each["differences"]]
     across, down = min(len(names), COLUMNS_AT_ONCE), -(-len(names) // COLUMNS_AT_ONCE)
     labels = [_one_line(each["label"]) for each in variants]
-    size = max(8, max(2.8, 0.085 * max(map(len, labels))) + 1.9 * across), 0.9 + down * (0.8 + 0.25 * len(variants))
+    title = f"Difference from {report['baseline']}, with {report['bootstrap']['confidence']}% intervals"
+    size = (
+        max(8, 0.11 * len(title), max(2.8, 0.085 * max(map(len, labels))) + 1.9 * across),
+        0.9 + down * (0.8 + 0.25 * len(variants)),
+    )
     figure = Figure(figsize=size, layout="constrained")
     figure.get_layout_engine().set(wspace=0.06, hspace=0.06)  # type: ignore[union-attr, call-arg]
     panels = figure.subplots(down, across, sharey=True, squeeze=False).ravel()
@@ -40,7 +44,6 @@ def _figure(report: dict[str, Any]) -> Figure:
         axes.remove()
     panels[0].set_yticks(range(len(variants)), labels)
     panels[0].set_ylim(len(variants) - 0.5, -0.5)
-    title = f"Difference from {report['baseline']}, with {report['bootstrap']['confidence']}% intervals"
     figure.suptitle(_one_line(title), fontweight="bold")
     models = models_of(report)
     writers = f"{models[0] if len(models) == 1 else f'{len(models)} models'} in {report['settings']['dtype']}; "

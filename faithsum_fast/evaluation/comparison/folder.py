@@ -25,6 +25,7 @@ from faithsum_fast.evaluation.comparison.variants import (
 from faithsum_fast.methods.settings import Settings
 from faithsum_fast.methods.tasks import SUMMARIZE
 from faithsum_fast.options import Options
+from faithsum_fast.results.columns import USUAL_NAMES, Columns, could_be
 from faithsum_fast.results.summary import Summary
 
 FORMAT = 1  # of every file in the folder but the result rows, which have their own
@@ -52,11 +53,18 @@ class Stored(NamedTuple):
 
     @classmethod
     def of(cls, row: Mapping[str, Any]) -> "Stored":
-        return cls(row["id"], digest(row["input"]), row.get("summary", ""), row["warnings"], row["error"])
+        read = _input_digest(row["input"], row["settings"].get("columns"))
+        return cls(row["id"], read, row.get("summary", ""), row["warnings"], row["error"])
 
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _input_digest(row: Mapping[str, Any], columns: Columns | None) -> str:
+    """Of the columns that say which article it is. Others, such as summaries made elsewhere, may come and change."""
+    roles = USUAL_NAMES.keys() - {"summary"}
+    return digest({name: row[name] for name in row if any(could_be(role, name, columns or {}) for role in roles)})
 
 
 class Log:
@@ -101,8 +109,8 @@ class Folder:
             raise FaithsumError(f"another comparison is running in {path}: wait for it, or {ELSEWHERE}") from None
         with lock:
             folder, (earlier, listed) = cls(path), _mark_in(path)
-            folder._check_data(inputs)
             folder._check_settings(earlier, settings)
+            folder._check_data([_input_digest(row, settings["columns"]) for row in inputs])
             names = Names(settings, listed)
             folder.names = {entry.variant: names.assign(entry, folder._results) for entry in entries}
             files = {name: variant._asdict() for name, variant in names.listed.items()}
@@ -135,8 +143,8 @@ class Folder:
         (self.path / UNFINISHED).write_text(text + "\n", "utf-8", "backslashreplace")
         (self.path / UNFINISHED).replace(self.path / name)
 
-    def _check_data(self, inputs: Sequence[Mapping[str, Any]]) -> None:
-        for index, now in enumerate(map(digest, inputs)):
+    def _check_data(self, digests: Sequence[str]) -> None:
+        for index, now in enumerate(digests):
             for results in self._results.values():
                 if index < len(results) and results[index].error is None and results[index].input_digest != now:
                     raise FaithsumError(f"{self.path} holds summaries of other data (row {index} differs): {ELSEWHERE}")
@@ -250,7 +258,7 @@ def _read(path: Path, convert: Callable[[Any], Any]) -> Iterator[Any]:
                 return
             try:
                 yield convert(json.loads(line))
-            except (ValueError, KeyError, TypeError):
+            except (ValueError, KeyError, TypeError, AttributeError):
                 raise FaithsumError(f"{path}, line {number} is damaged: delete it and the lines after it") from None
 
 

@@ -1,5 +1,6 @@
 """Summaries made elsewhere, matched to the rows of the data. They are read on every run, and never stored."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,11 +8,13 @@ from typing import Any, NamedTuple
 
 from faithsum_fast.corpus.reading import Input
 from faithsum_fast.errors import FaithsumError
-from faithsum_fast.evaluation.rows import example_of, is_result
+from faithsum_fast.evaluation.rows import columns_of, example_of, is_result
 from faithsum_fast.methods.rows import Unreadable, document_of, id_of
 from faithsum_fast.results.columns import Columns, could_be, field_of
 
 Row = dict[str, Any] | Unreadable
+# The reader's errors name flags that apply only to the data.
+_ADVICE = re.compile(r"(?:: name the document's with --document-column|, or name its encoding with --encoding).*")
 
 
 class Given(NamedTuple):
@@ -98,8 +101,7 @@ class Data:
         source, found = Input([path], columns={"document": "summary"}, usual_format="jsonl"), []
         for number, row in enumerate(source):
             if isinstance(row, Unreadable):
-                # The reader's advice is about flags that apply only to the data.
-                raise FaithsumError(row.error.removesuffix(": name the document's with --document-column"))
+                raise FaithsumError(_ADVICE.sub("", row.error))
             try:
                 found.append(self._found(row))
             except FaithsumError as error:
@@ -111,8 +113,7 @@ class Data:
     def _found(self, row: dict[str, Any]) -> _Found:
         if is_result(row):
             given = Given(error=str(row["error"])) if row.get("error") else _from_result(row)
-            settings = row.get("settings")
-            columns = settings.get("columns", {}) if isinstance(settings, Mapping) else {}
+            columns = columns_of(row)
             # Its own `id` may be just its number, so the input's counts.
             return _Found(_id(row["input"], {**self.columns, **columns}), _document(row["input"], columns), True, given)
         if not _has(row, "summary", {}):
