@@ -28,7 +28,16 @@ LIMITS = ("batch_size", "memory")
 BORROWED = (  # from `summarize`
     *("model", "revision", "quantize", "dtype", "device"),
     *("style", "instruction", "key_sentences", "attention_layers", "language", "splitter"),
-    *("alpha_floor", "dola_layers", "repetition_penalty", "max_new_tokens", "min_new_tokens", "checker", "long"),
+    *(
+        "alpha_floor",
+        "dola_layers",
+        "repetition_penalty",
+        "max_new_tokens",
+        "min_new_tokens",
+        "checker",
+        "checking",
+        "long",
+    ),
     *("max_sentences", "max_words", "bullets", "question", "prompt", "negative_prompt", "system"),
     *("temperature", "top_p", "seed", "question_column", "key_sentences_column", "scores_column"),
     *LIMITS,
@@ -182,6 +191,8 @@ def compare(
     Rows have a document and a reference. Run the command again to resume it, or to add articles,
     variants or metrics.
     """
+    if isinstance(options["question"], tuple):
+        raise click.UsageError("a comparison takes one --question; for more, give each row its own `question`")
     given = given_flags(options)
     grid = _take_grid(options, given, bool(outside or outside_column))
     with refusals():
@@ -193,6 +204,7 @@ def compare(
 
         given = {name: value for name, value in given.items() if name in options}
         earlier = Earlier.read(output, given)
+        options["bullets"] = None  # unless the flag is given, the folder's setting holds
         options |= (stored_flags(earlier.shared) or grid.firsts()) | given
         data = ", ".join([*(Path(name).name for name in files), *filter(None, [options["dataset"]])])
         source = input_from(files, options, "jsonl", keep_columns=True)

@@ -162,7 +162,8 @@ def test_the_writing_flags_reach_every_variant_and_a_later_one(compare, tmp_path
     flags = {"max_sentences": 2, "max_words": 30, "system": "Be true.", "temperature": 0.7, "top_p": 0.9, "seed": 3}
     given = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
     compare(*SMALL, *given, "--bullets", rows=ROWS[:1])
-    _, report = compare(*SMALL, "--methods", "plain", "--styles", "prose,brief", rows=ROWS[:1])
+    done, report = compare(*SMALL, "--methods", "plain", "--styles", "prose,brief", rows=ROWS[:1])
+    assert done.exit_code == 0, done.stderr
     for variant in report["variants"][:-1]:
         assert (flags | {"bullets": True}).items() <= stored(tmp_path, variant)["settings"].items()
     assert {*BORROWED} <= {option.name for option in main.get_command(None, "compare").params}
@@ -188,6 +189,7 @@ def test_bart_joins_a_folder_as_it_runs_alone(compare, bart_tokenizer, model_fol
         ("--prompts a={document} --prompts b={document}", "the prompts 'a' and 'b' are the same"),
         ("--styles xsum --prompts xsum={document}", "a prompt is named 'xsum', as a style is"),
         ("--prompts a=Summarise.", "a: the prompt has no {document}"),
+        ("--question Who? --question Why?", "takes one --question"),
         ("--methods plain --baseline cad", "no row of the table matches --baseline 'cad'; the rows are: plain; lead-3"),
     ],
 )
