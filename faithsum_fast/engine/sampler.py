@@ -75,13 +75,12 @@ class Choices(NamedTuple):
         rows = np.array([1 + len(rule.dola_layers) for rule in self.rules])[self.kinds] + (self.pairs[:, 1] != NO_ROW)
         group = (rows.cumsum() - rows) // logit_rows
         for start, end in pairwise([0, *(1 + np.flatnonzero(np.diff(group))), len(rows)]):
-            marks = [
+            penalised, banned, draws = (
                 each[slice(*each[:, 0].searchsorted([start, end]))] - (start, 0)
-                for each in (self.penalised, self.banned)
-            ]
-            draws = self.draws[slice(*self.draws[:, 0].searchsorted([start, end]))] - (start, 0)
+                for each in (self.penalised, self.banned, self.draws)
+            )
             logged = self.logged[slice(*self.logged.searchsorted([start, end]))] - start
-            yield Choices(self.rules, self.pairs[start:end], self.kinds[start:end], *marks, draws, logged)
+            yield Choices(self.rules, self.pairs[start:end], self.kinds[start:end], penalised, banned, draws, logged)
 
 
 class _Picking(NamedTuple):
