@@ -1,17 +1,136 @@
-"""Answers a question about a document."""
+"""Answers a question about a document, or says that the document has no answer.
 
+A small model seldom refuses, and invents an answer instead. So a short trial answer is judged first. The trial is
+greedy and plain, which makes the decision the same under every method, length and seed.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from faithsum_fast.engine.requests import Finished, Generate, Generation, Recipe, Score, advance
 from faithsum_fast.methods.base import MethodContext
 from faithsum_fast.methods.prompted import PromptedRecipes
 from faithsum_fast.methods.settings import Settings
 from faithsum_fast.results.summary import Summary
-from faithsum_fast.text.prompts import Prose
+from faithsum_fast.text import questions
+from faithsum_fast.text.chat import SEAM_TOKENS
+from faithsum_fast.text.limits import Length
+from faithsum_fast.text.prompts import Prose, about
+from faithsum_fast.text.sentences import Document
+from faithsum_fast.text.stems import share_in, stems_of
+
+TRIAL = Length(sentences=1)
+TRIAL_TOKENS = 48
+# These were fitted on SmolLM2-1.7B-Instruct; docs/questions.md has the measurements.
+BIAS, PER_LOGPROB, PER_WORDS, PER_NO = 3.1, 8.0, 2.0, 1.3
+LEAST_TOPIC_ODDS = -0.5
 
 
 def is_unanswered(result: Summary) -> bool:
-    return bool(result.citations) and not any(citation["sources"] for citation in result.citations or ())
+    """Whether its summary says that the document has no answer."""
+    return result.summary in (questions.UNANSWERED, questions.UNANSWERED_BY_SEVERAL)
+
+
+def belief(logprob: float, words: float, odds: float) -> float:
+    """The log-odds that the document has an answer.
+
+    `logprob` is the mean over the trial's tokens, and `words` the share of its new words that the document has. `odds`
+    are the model's own, of Yes against No. Only a No counts, since the smallest models say Yes to everything.
+    """
+    return BIAS + PER_LOGPROB * logprob + PER_WORDS * words + PER_NO * min(0.0, odds)
 
 
 class AnswerRecipes(PromptedRecipes):
+    """Decides whether the document has an answer, and then writes it as the method would write a summary."""
+
     def __init__(self, settings: Settings, context: MethodContext) -> None:
         super().__init__(settings, context)
-        self._wording = Prose.saying(f"Answer from the text above, {settings.length.phrase()}: {settings.question}")
+        assert settings.question is not None
+        self._question = settings.question.strip()
+        request = questions.answer_request(self._question, settings.length, instruction=settings.instruction)
+        self._wording = Prose.saying(request)
+
+    def room(self, reply: int | None) -> int:
+        return super().room(reply) if reply else min(super().room(reply), self._trial_room)
+
+    @cached_property
+    def _trial_room(self) -> int:
+        requests = questions.answer_request(self._question, TRIAL, True), questions.yes_or_no_request(self._question)
+        frame = max(len(self._encoder.encode(about("", each).text).ids) for each in requests)
+        return self.context - frame - SEAM_TOKENS - TRIAL_TOKENS
+
+    def summarize(self, document: Document, result: Summary, pin_prompt: bool = False) -> Recipe[None]:
+        answered, trial = yield from self._decide(document, result)
+        if not answered:
+            return self._refuse(result, self._text(trial) if trial else None)
+        yield from _hinted(super().summarize(document, result, pin_prompt), trial)
+        if result.summary and self._only_refuses(result.summary):
+            result.warnings.clear()  # they are about the text that is withheld
+            self._refuse(result, result.summary)
+
+    def check_again(self, document: Document, result: Summary) -> Recipe[None]:
+        if not is_unanswered(result):
+            yield from super().check_again(document, result)
+
+    def _decide(self, document: Document, result: Summary) -> Recipe[tuple[bool, Sequence[int]]]:
+        """Whether there is an answer, and the trial's tokens. A topic has no trial: any text would pass for one."""
+        prompt = self._prompt(result, "answerable", about(document.text, questions.yes_or_no_request(self._question)))
+        replies = (self._encoder.encode_reply(word).ids for word in ("Yes", "No"))
+        asked = [Score(prompt.ids, reply, pin_prompt=True) for reply in replies]
+        if not questions.is_question(self._question):
+            return _odds(*(yield asked)) >= LEAST_TOPIC_ODDS, ()
+        yes, no, trial = yield [*asked, self._trial(document, result, may_refuse=True)]
+        odds = _odds(yes, no)
+        if odds > 0 and self._only_refuses(self._text(trial.tokens)):  # the smallest models echo the refusal
+            (trial,) = yield [self._trial(document, result, may_refuse=False)]
+        return self._passes(document, trial, odds), trial.tokens
+
+    def _trial(self, document: Document, result: Summary, may_refuse: bool) -> Generate:
+        message = about(document.text, questions.answer_request(self._question, TRIAL, may_refuse))
+        return Generate(self._prompt(result, "trial", message).ids, TRIAL_TOKENS, 0, self._end_tokens, logprobs=True)
+
+    def _passes(self, document: Document, trial: Generation, odds: float) -> bool:
+        assert trial.logprobs is not None
+        text = self._text(trial.tokens)
+        new = stems_of(text) - stems_of(self._question)
+        words = share_in(new, document.text) if new else 1.0  # a yes or a no only repeats the question
+        return not self._only_refuses(text) and belief(fmean(trial.logprobs), words, odds) >= 0
+
+    def _only_refuses(self, text: str) -> bool:
+        return all(questions.is_refusal(text[start:end]) for start, end in self.settings.splitting.spans(text))
+
+    def _refuse(self, result: Summary, withheld: str | None) -> None:
+        """The sentence is ours, so it has no tokens, and it is no claim for the checker."""
+        several = len({location.get("document") for location in result.locations or ()}) > 1
+        result.summary = text = questions.UNANSWERED_BY_SEVERAL if several else questions.UNANSWERED
+        result.draft, result.token_ids, result.finish_reason = withheld, [], "stop"
+        result.logprobs = [] if self.settings.logprobs else None
+        result.scores = result.key_sentences = result.quotes = None
+        if self.settings.citations:
+            result.citations = [{"span": [0, len(text)], "sources": [], "weights": []}]
+        if self._listener:
+            self._listener.text(result, text)
+
+
+def _odds(yes: Tensor, no: Tensor) -> float:
+    """From the log-odds of each reply's tokens to the log-odds of Yes against No."""
+    return float(logsigmoid(yes).sum() - logsigmoid(no).sum())
+
+
+def _hinted(recipe: Recipe[None], tokens: Sequence[int]) -> Recipe[None]:
+    """The answer often equals the trial, so the engine may guess its tokens from there."""
+    answer: Any = None
+    while not isinstance(asked := advance(recipe, answer), Finished):
+        try:
+            answer = yield [
+                replace(each, draft_hint=each.draft_hint or tokens) if isinstance(each, Generate) else each
+                for each in asked
+            ]
+        except Exception as error:
+            answer = error
