@@ -2,28 +2,19 @@
 
 import argparse
 import json
-import math
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks.harness.shares import share
 from faithsum_fast import Summarizer, Summary
 from faithsum_fast.methods.answers import is_unanswered
 from faithsum_fast.methods.settings import DEFAULT_MODEL
 from faithsum_fast.ops.products import QUANTIZATIONS
 
 TARGET = 0.8
-
-
-def share(hits: Sequence[bool]) -> str:
-    """With Wilson's 95% interval, which holds for a few dozen rows and near 0 or 100."""
-    count, z = len(hits), 1.96
-    middle = (sum(hits) + z * z / 2) / (count + z * z)
-    half = z * math.sqrt(sum(hits) * (count - sum(hits)) / count + z * z / 4) / (count + z * z)
-    interval = f"{100 * max(0, middle - half):.1f} to {100 * (middle + half):.1f}"
-    return f"{sum(hits)} of {count} | {100 * sum(hits) / count:.1f} ({interval})"
 
 
 def holds(text: str, answers: Sequence[str]) -> bool:
