@@ -58,7 +58,7 @@ def main() -> int:
     for source, method in product(args.sources, args.methods):
         if method not in GUIDED and source != args.sources[0]:
             continue
-        options = {"attribution": source, "citations": False, "max_new_tokens": args.new_tokens}
+        options = {"attribution": source, "style": "brief", "citations": False, "max_new_tokens": args.new_tokens}
         results = list(summarizer.summarize(documents, method, **options))
         pairs = [(result, expected(text, method, source)) for result, text in zip(results, documents, strict=True)]
         verdicts = Counter(verdict(result.token_ids, decoded) for result, decoded in pairs)

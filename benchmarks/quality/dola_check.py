@@ -48,7 +48,7 @@ def main() -> int:
     equal = 0
     for (text, _), (ids, options), expected in zip(cases, calls, json.loads(output), strict=True):
         dropped_in = generate(model, torch.tensor([ids]), **options)[0, len(ids) :].tolist()
-        equal += dropped_in == summarizer.summarize(text, "dola", **options).token_ids == expected
+        equal += dropped_in == summarizer.summarize(text, "dola", style="brief", **options).token_ids == expected
     print(f"{equal} of {len(cases)} generations equal transformers 4.51's")
     return int(equal < len(cases))
 

@@ -48,7 +48,7 @@ def compare_tokens(sides: Mapping[str, Side], articles: Sequence[str], args: arg
     request = {"model": args.check_model, "dtype": "float32", "calls": [articles]}
     equal = True
     for method in METHODS:
-        options = {"method": method, "max_new_tokens": args.new_tokens}
+        options = {"method": method, "style": "brief", "max_new_tokens": args.new_tokens}
         ours, theirs = (side.summarize(**request, options=options)["tokens"] for side in sides.values())
         differing = [str(index) for index, (a, b) in enumerate(zip(ours, theirs, strict=True)) if a != b]
         print(f"| {method} | {len(ours) - len(differing)} of {len(ours)} | {', '.join(differing)} |", flush=True)
@@ -59,7 +59,12 @@ def compare_tokens(sides: Mapping[str, Side], articles: Sequence[str], args: arg
 def compare_times(sides: Mapping[str, Side], articles: Sequence[str], args: argparse.Namespace) -> None:
     print(f"\n`{args.method}` with {args.model} in {args.dtype}, {args.rounds} rounds\n")
     print("| Batch | Ours, seconds an article | Theirs | Our throughput over theirs |\n| --- | --- | --- | --- |")
-    options = {"method": args.method, "max_new_tokens": args.new_tokens, "min_new_tokens": args.new_tokens}
+    options = {
+        "method": args.method,
+        "style": "brief",
+        "max_new_tokens": args.new_tokens,
+        "min_new_tokens": args.new_tokens,
+    }
     texts = numbered_copies(articles, BATCH)
     for batch in args.batches:
         calls = [texts] if batch == BATCH else [[text] for text in spread_of(texts, args.single_articles)]

@@ -57,7 +57,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--new-tokens", type=int, default=64, help="in each pass")
     parser.add_argument("--rounds", type=int, default=7, help="each on another article")
     args = parser.parse_args(arguments)
-    options = {"method": args.method, "min_new_tokens": args.new_tokens, "max_new_tokens": args.new_tokens}
+    options = {
+        "method": args.method,
+        "style": "brief",
+        "min_new_tokens": args.new_tokens,
+        "max_new_tokens": args.new_tokens,
+    }
     loaded = load_model(args.model, args.dtype, quantize=args.quantize)
     sides = {LOOK_UP: owning(loaded), DRAFT: owning(loaded, draft_model=args.draft_model)}
     encode = loaded.tokenizer.backend_tokenizer.encode

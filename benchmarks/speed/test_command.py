@@ -39,7 +39,7 @@ def test_command(
         load_model(option("model"), option("dtype"), quantize=(mode := mode_of(side)))  # fills and reads the disk cache
         (article := tmp_path / "article.txt").write_text(text, "utf-8")
         flags = {"model": option("model"), "dtype": option("dtype"), "quantize": mode, "method": "plain"}
-        flags |= {"min-new-tokens": count, "max-new-tokens": count}
+        flags |= {"style": "brief", "min-new-tokens": count, "max-new-tokens": count}
         given = [f"--{name}={value}" for name, value in flags.items() if value is not None]
         run = partial(run_process, [sys.executable, "-m", "faithsum_fast", "summarize", article, *given])
     _, seconds, peak = timed(run, 1)

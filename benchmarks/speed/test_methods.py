@@ -88,6 +88,9 @@ def test_cost_over_plain(
     if side == "pooled draft":
         tokens = timed(lambda: list(pooled_drafts()), len(articles))
     else:
-        method, options = "cad" if side == "cad" else "plain", lengths | {"citations": side == "citations"}
+        method, options = (
+            "cad" if side == "cad" else "plain",
+            lengths | {"style": "brief", "citations": side == "citations"},
+        )
         tokens = timed(lambda: [r.token_ids for r in summarizer.summarize(articles, method, **options)], len(articles))
     assert {len(ids) for ids in tokens} == {lengths["max_new_tokens"]}

@@ -78,7 +78,7 @@ def _ours(
 ) -> dict[str, Tokens]:
     fixture, method = request.getfixturevalue, side.partition(",")[0]
     summarizer = owning(ours := fixture("ours")(side))
-    options = {} if method == "default" else {"method": method, **SAME_WORK}
+    options = {"style": "brief"} if method == "default" else {"method": method, **SAME_WORK}
     summarizer.summarize("A first call. It warms the kernels.", max_new_tokens=2, **options)
     results = timed(
         lambda: list(summarizer.summarize(articles, **options, **lengths)),

@@ -51,7 +51,8 @@ def _ours(plan: Plan, method: str, length: int, meter: Meter) -> Sizes:
     else:
         loaded = load_model(plan.model, plan.dtype, plan.device, plan.revision, plan.quantize)
     options: dict[str, Any] = {"method": method, "attribution": plan.attribution, "checker": plan.checker}
-    options |= {"long": "error", "max_new_tokens": plan.new_tokens, "min_new_tokens": plan.new_tokens}
+    # This style reads a document whole, as the reference does.
+    options |= {"style": "brief", "long": "error", "max_new_tokens": plan.new_tokens, "min_new_tokens": plan.new_tokens}
     options |= {"memory": Budget(plan.cap, whole_process=True), "speculate": not plan.random_weights}
     with tempfile.TemporaryDirectory() as folder:
         if plan.random_weights:  # random weights cannot be calibrated, and any heads cost the same
