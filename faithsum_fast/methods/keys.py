@@ -14,6 +14,8 @@ from faithsum_fast.results.columns import field_of
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.overlap import ranked
 
+OWN_KEYS = ("key_sentences", "scores")  # the columns that choose key sentences
+
 
 class Keys(NamedTuple):
     """The key sentences, in the order in which a prompt shows them."""
@@ -21,6 +23,10 @@ class Keys(NamedTuple):
     points: Sequence[str]
     sources: Sequence[int | None]  # each one's index in the document
     draft: Sequence[int] = ()  # the tokens of the pass that found them
+
+
+def has_own_keys(result: Summary) -> bool:
+    return any(role in (result.settings.get("columns") or {}) for role in OWN_KEYS)
 
 
 def given(result: Summary, role: str) -> Any:

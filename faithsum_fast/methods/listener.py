@@ -13,3 +13,22 @@ class Listener(Protocol):
 
     def text(self, result: Summary, text: str) -> None:
         """All of the summary so far. It shrinks when the sentence being written turns out not to be kept."""
+
+
+class Progress:
+    """Counts one document's parts for a listener."""
+
+    def __init__(self, listener: Listener | None, result: Summary) -> None:
+        self._listener, self._result, self._done, self._total = listener, result, 0, 0
+
+    def add(self, parts: int) -> None:
+        self._total += parts
+        self._tell()
+
+    def advance(self) -> None:
+        self._done += 1
+        self._tell()
+
+    def _tell(self) -> None:
+        if self._listener:
+            self._listener.part(self._result, self._done, self._total)

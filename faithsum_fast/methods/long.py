@@ -5,11 +5,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from faithsum_fast.engine.requests import Fork, Recipe
 from faithsum_fast.errors import INPUT_CUT, TOO_LONG, FaithsumError
+from faithsum_fast.methods.answers import is_unanswered
 from faithsum_fast.methods.base import MethodContext, Recipes
+from faithsum_fast.methods.keys import has_own_keys
+from faithsum_fast.methods.listener import Progress
 from faithsum_fast.methods.parts import Origin, Text, no_room
 from faithsum_fast.methods.rows import error_text
 from faithsum_fast.methods.settings import Settings
@@ -19,6 +22,7 @@ from faithsum_fast.text.chat import BLOCK
 from faithsum_fast.text.overlap import Overlap, ranked, words_of
 from faithsum_fast.text.sentences import Document
 
+IN_PARTS = "the document is too long for the model's context, so"
 LEAST_ROOM = 32  # tokens that the context must leave for a part
 LEAST_SHRINKING = 0.9  # a round's notes may be at most this share of its input, or the rounds might never end
 MOST_CHARACTERS_A_TOKEN = 64  # a text with more characters than this for each token of context cannot fit
@@ -45,10 +49,17 @@ class LongDocumentHandler:
         self._task, self._recipes, self._encoder = task, make(settings, context), context.encoder
         unchecked, self._listener = replace(settings, check=False), context.listener
         self._fill, self._fill_last = task.fill(self._recipes), task.fill(make(unchecked, context))
-        self._fill_part = task.fill(make(unchecked, context._replace(listener=None)))
+        self._fill_part = task.fill(make(replace(unchecked, bullets=False), context._replace(listener=None)))
         self._repeated_sentences = task.repeated_sentences(self._recipes)
 
-    def fill(self, document: Document, result: Summary) -> Recipe[None]:
+    def fits(self, document: Document) -> bool:
+        """For a summary that is yet to be written."""
+        return self._fits(None, document)
+
+    def check(self, document: Document, result: Summary) -> Recipe[None]:
+        return self._recipes.check_again(document, result)
+
+    def fill(self, document: Document, result: Summary, progress: Progress | None = None) -> Recipe[None]:
         recipes, mode = self._recipes, self._recipes.settings.long
         reply = self._task.given_tokens(self._encoder, result)
         fits = partial(self._fits, reply)
@@ -63,6 +74,8 @@ class LongDocumentHandler:
             return (yield from self._fill(document, result))
         if (room := recipes.room(reply)) < LEAST_ROOM:
             raise no_room()
+        if recipes.settings.decoding.drafts and has_own_keys(result):
+            raise FaithsumError(f"{TOO_LONG} for the model's context, and given key sentences or scores need it whole")
         # A prompt holds its key sentences twice, so each sentence must be short enough to leave room for that.
         longest = room // (2 + 2 * self._repeated_sentences)
         origins = ([index] for index in range(len(document.spans)))
@@ -70,14 +83,17 @@ class LongDocumentHandler:
             opening = Text.of(document, origins, self._encoder, longest, ENOUGH_CONTEXTS * recipes.context)
             text, warning = self._cut(document, opening, fits)
         else:
-            text = Text.of(document, origins, self._encoder, longest)
-            text, warning = yield from self._condense(text, result, fits, room, longest)
+            text, progress = (
+                Text.of(document, origins, self._encoder, longest),
+                progress or Progress(self._listener, result),
+            )
+            text, warning = yield from self._condense(text, result, fits, room, longest, progress)
         yield from self._fill_from(text.document, text.origins, document, result)
         result.warnings.insert(0, warning)
 
     def _fill_from(self, read: Document, origins: Sequence[Origin], whole: Document, result: Summary) -> Recipe[None]:
         """Fills in the result for a whole document from a shorter text that stands for it."""
-        final = _like(result)
+        final = blank(result)
         yield from self._fill_last(read, final)
         self._bring_back(final, origins, result, len(whole.spans))
         yield from self._recipes.check_again(whole, result)
@@ -106,14 +122,15 @@ class LongDocumentHandler:
         return not too_long and self._recipes.fits(document, reply)
 
     def _condense(
-        self, text: Text, result: Summary, fits: Callable[[Document], bool], room: int, longest: int
+        self, text: Text, result: Summary, fits: Callable[[Document], bool], room: int, longest: int, progress: Progress
     ) -> Recipe[tuple[Text, str]]:
         """Replaces each part by notes on it, until all the notes fit."""
         counts: list[int] = []
         while not fits(text.document):
             repeated = sorted(text.sizes, reverse=True)[: self._repeated_sentences]
             parts = text.parts(fits, room - sum(repeated))
-            (results,) = yield [Fork([self._read(part, result) for part in parts])]
+            progress.add(len(parts))
+            (results,) = yield [Fork([self._read(part, result, progress) for part in parts])]
             for number, each in enumerate(results, 1):
                 if each.error is not None:
                     raise FaithsumError(f"in part {number} of {len(parts)}: {each.error}")
@@ -123,7 +140,11 @@ class LongDocumentHandler:
                     for part, each in zip(parts, results, strict=True)
                 ]
             counts.append(len(parts))
-            notes = list(map(self._notes, parts, results))
+            # If no part answers a question, a note on the first lets the last pass say so.
+            telling = [pair for pair in zip(parts, results, strict=True) if not is_unanswered(pair[1])]
+            notes = [self._notes(*pair) for pair in telling] or [
+                [_Note(parts[0].document.sentence(0), parts[0].origins[0])]
+            ]
             joined = Document.in_paragraphs([[note.text for note in own] for own in notes])
             before, origins = sum(text.sizes), [note.origin for note in chain(*notes)]
             text = Text.of(joined, origins, self._encoder, longest)
@@ -131,15 +152,16 @@ class LongDocumentHandler:
                 raise no_room()
         rounds = "".join(f", their notes in {count}" for count in counts[1:])
         how = f"it was read in {counts[0]} parts{rounds}" if counts else "its longest sentences were read in pieces"
-        return text, f"the document is too long for the model's context, so {how}"
+        return text, f"{IN_PARTS} {how}"
 
-    def _read(self, part: Text, whole: Summary) -> Recipe[Summary]:
-        result = _like(whole)
+    def _read(self, part: Text, whole: Summary, progress: Progress) -> Recipe[Summary]:
+        result = blank(whole)
         try:
             yield from self._fill_part(part.document, result)
         except Exception as error:
             result.error = error_text(error)
         result.scores = result.prompts = None  # unused, and over a book's parts they would take much memory
+        progress.advance()
         return result
 
     def _notes(self, part: Text, result: Summary) -> list[_Note]:
@@ -181,10 +203,21 @@ class LongDocumentHandler:
                 q if q["source"] is None else q | {"source": origins[q["source"]][0]} for q in final.quotes
             ]
         if final.citations is not None:
-            result.citations = [{"span": c["span"], "sources": sources(c["sources"])} for c in final.citations]
+            result.citations = [_traced(each, origins, sources(each["sources"])) for each in final.citations]
 
 
-def _like(result: Summary) -> Summary:
+def _traced(citation: dict[str, Any], origins: Sequence[Origin], sources: list[int]) -> dict[str, Any]:
+    """A citation of notes, as one of the sentences behind them. A note's weight is split evenly among those."""
+    weights = dict.fromkeys(sources, 0.0)
+    for note, weight in zip(citation["sources"], citation["weights"], strict=True):
+        for index in weights.keys() & origins[note]:
+            weights[index] += weight / len(weights.keys() & origins[note])
+    best = sorted(sources, key=lambda index: -weights[index])
+    return {"span": citation["span"], "sources": best, "weights": [weights[index] for index in best]}
+
+
+def blank(result: Summary) -> Summary:
+    """A result for some text that stands for the same row."""
     return Summary(result.id, result.input, result.settings)
 
 

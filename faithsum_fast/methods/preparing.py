@@ -23,10 +23,13 @@ from faithsum_fast.methods.answers import AnswerRecipes
 from faithsum_fast.methods.bart import BartRecipes, Checkpoint
 from faithsum_fast.methods.base import MethodContext, Recipes
 from faithsum_fast.methods.changes import Changes
+from faithsum_fast.methods.coverage import narrowness
 from faithsum_fast.methods.determinism import require_determinism
+from faithsum_fast.methods.listener import Listener
 from faithsum_fast.methods.long import LongDocumentHandler
 from faithsum_fast.methods.prompted import PromptedRecipes
 from faithsum_fast.methods.rows import Fill, result_for
+from faithsum_fast.methods.sections import SectionWriter
 from faithsum_fast.methods.settings import BART_OPTIONS, PROMPT_OPTIONS, Settings
 from faithsum_fast.methods.tasks import Task
 from faithsum_fast.methods.verified import VerifiedRecipes
@@ -34,6 +37,7 @@ from faithsum_fast.models.base import Model
 from faithsum_fast.models.info import ModelInfo
 from faithsum_fast.ops.products import at_least_eight_bits
 from faithsum_fast.options import Options
+from faithsum_fast.results.columns import STEERING_ROLES
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.chat import ChatEncoder
 from faithsum_fast.text.sentences import Document
@@ -132,7 +136,7 @@ def _settle(options: Options, info: ModelInfo) -> tuple[Settings, dict[str, Any]
         settings = options.with_defaults({"max_new_tokens": options.settings.default_new_tokens})
         return settings, settings.record(task.settings, BART_OPTIONS), task.needs_calibration(settings)
     options.refuse(PROMPT_OPTIONS, checkpoint.KIND)
-    if own := [role for role in ("key_sentences", "scores", "question") if role in options.columns]:
+    if own := [role for role in STEERING_ROLES if role in options.columns]:
         raise FaithsumError(f"`{own[0]}_column` does not apply to {checkpoint.KIND}")
     task.check_checkpoint(options.settings, checkpoint)
     limit = options.settings.max_new_tokens if "max_new_tokens" in options.given else None
@@ -143,19 +147,25 @@ def _settle(options: Options, info: ModelInfo) -> tuple[Settings, dict[str, Any]
 def _fill(task: Task, settings: Settings, context: MethodContext, info: ModelInfo) -> Fill:
     """A document can change a few settings. Those that agree on them share one handler."""
 
-    @lru_cache(16)
-    def handler(changes: Changes) -> LongDocumentHandler:
-        own = changes.applied_to(settings)
+    def reader(own: Settings, listener: Listener | None) -> LongDocumentHandler:
         system = own.system and Template(own.system, own.question).filled().text
-        steered = context._replace(encoder=context.encoder.with_system(system))
+        steered = context._replace(encoder=context.encoder.with_system(system), listener=listener)
         return LongDocumentHandler(task, own, steered, partial(_recipes, info=info))
+
+    @lru_cache(16)
+    def handler(changes: Changes) -> LongDocumentHandler | SectionWriter:
+        whole = reader(own := changes.applied_to(settings), context.listener)
+        in_sections = task.writes and own.sizes_itself and own.question is None
+        return SectionWriter(own, whole, reader, context.listener) if in_sections else whole
 
     most = min(settings.key_sentences, context.config.context)
     # Refuses settings that the model cannot follow, before any row is read.
     handler(Changes(most, settings.max_sentences, settings.question))
 
     def fill(document: Document, result: Summary) -> Recipe[None]:
-        return handler(Changes.of(settings, most, document, result)).fill(document, result)
+        yield from handler(changes := Changes.of(settings, most, document, result)).fill(document, result)
+        if task.writes and changes.question is None and (warning := narrowness(document, result)):
+            result.warnings.append(warning)
 
     return fill
 

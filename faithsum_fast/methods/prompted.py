@@ -259,7 +259,7 @@ class PromptedRecipes(Recipes):
         result.logprobs = final.logprobs
         if self._length.words and self._length.keep(text, self.settings.splitting).cut:
             result.finish_reason = "length"
-            result.warnings.append(f"the summary's first sentence was cut at the limit of {self._length.words} words")
+            result.warnings.append(self._length.cut_warning)
         if self.settings.citations:
             yield from self._set_citations(document, result, self._kept_sentences(final), known)
 

@@ -20,7 +20,6 @@ class Stop:
     splitter: Splitter
     encoder: ChatEncoder = field(compare=False)
     written: tuple[int, ...] = ()  # tokens of the same text that an earlier request wrote
-    earlier: tuple[str, ...] = ()  # sentences that it must not repeat
     tell: Callable[[Sequence[str]], None] | None = field(default=None, compare=False)  # gets the sentences so far
 
     def __call__(self, tokens: Sequence[int]) -> bool:
@@ -30,7 +29,7 @@ class Stop:
         text = self.encoder.decode(tokens).lstrip().rstrip("\ufffd")
         if not self.length:
             return self._told([text], full=False)
-        kept = self.length.keep(text, self.splitter, finished=False, earlier=self.earlier)
+        kept = self.length.keep(text, self.splitter, finished=False)
         return self._told([text[start:end] for start, end in kept.sentences], kept.full and self._may_be_full(tokens))
 
     def _told(self, sentences: Sequence[str], full: bool) -> bool:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from faithsum_fast.attribution.sources import CITE_SOURCES
 from faithsum_fast.errors import FaithsumError
+from faithsum_fast.methods.keys import OWN_KEYS
 from faithsum_fast.methods.settings import Settings, check_choice
 from faithsum_fast.results.columns import Columns, field_of
 from faithsum_fast.results.summary import Summary
@@ -17,14 +18,13 @@ if TYPE_CHECKING:  # these import torch, and the commands name their task before
     from faithsum_fast.methods.rows import Fill
     from faithsum_fast.text.chat import ChatEncoder
 
-_OWN_KEYS = ("key_sentences", "scores")
-
 
 class Task(ABC):
     """All that differs between summarising and citing. It holds no state."""
 
     settings: tuple[str, ...]  # the fields of Settings that it takes, and that its results record
     quotas: tuple[str, ...]  # its options that change only speed and memory
+    writes: bool  # the summary, which citing is given
 
     @abstractmethod
     def check(self, settings: Settings, columns: Columns) -> None:
@@ -58,9 +58,10 @@ class Task(ABC):
 class Summarizing(Task):
     settings = tuple(each.name for each in fields(Settings))
     quotas = ("batch_size", "memory", "input_thread", "speculate")
+    writes = True
 
     def check(self, settings: Settings, columns: Columns) -> None:
-        own = [f"{role}_column" for role in _OWN_KEYS if role in columns] + ["attribution"] * callable(
+        own = [f"{role}_column" for role in OWN_KEYS if role in columns] + ["attribution"] * callable(
             settings.attribution
         )
         if len(own) > 1:
@@ -95,10 +96,11 @@ class Citing(Task):
         *("splitter", "language", "date", "deterministic"),
     )
     quotas = ("batch_size", "memory", "input_thread")
+    writes = False
 
     def check(self, settings: Settings, columns: Columns) -> None:
         check_choice("attribution for citing", settings.attribution, CITE_SOURCES)
-        if own := [role for role in _OWN_KEYS if role in columns]:
+        if own := [role for role in OWN_KEYS if role in columns]:
             raise FaithsumError(f"{own[0]}_column applies only to summarising")
         if settings.prompt is not None and KEY_SENTENCES in Template(settings.prompt):
             raise FaithsumError("citing reads a summary with no key sentences, so its prompt cannot have them")

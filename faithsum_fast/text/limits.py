@@ -14,7 +14,7 @@ from faithsum_fast.text.sentences import Range, Splitter
 ARTICLE_WORDS = 2000  # a longer document gets a longer summary, and is read in sections
 ARTICLE_SENTENCES = 3
 MOST_SENTENCES = 12  # of a summary whose length nobody set
-SENTENCE_WORDS = 25  # about what a summary's sentence has
+SENTENCE_WORDS = 30  # about what a summary's sentence has
 LEAST_SENTENCE_WORDS = 6  # with fewer words left, no further sentence is begun
 REPEAT_SHARE = 0.9  # a sentence is a repetition if this share of its words are in one earlier sentence
 BULLET = "- "
@@ -31,10 +31,15 @@ def count_words(text: str, enough: int | None = None) -> int:
     return sum(1 for _ in islice(_WORD.finditer(text), enough))
 
 
-def default_sentences(document: str) -> int:
-    """Three for an article, and two more each time that the document doubles."""
+def repeats(sentence: str, earlier: Sequence[str], share: float = REPEAT_SHARE) -> bool:
+    own = words_of(sentence)
+    return any(len(own & words_of(each)) >= share * len(own) for each in earlier)
+
+
+def default_sentences(document: str, members: int = 1) -> int:
+    """Three for an article, two more each time that the text doubles, and one at least for each of its documents."""
     doublings = math.log2(max(1, count_words(document, 32 * ARTICLE_WORDS) / ARTICLE_WORDS))
-    return min(MOST_SENTENCES, ARTICLE_SENTENCES + math.ceil(2 * doublings))
+    return min(MOST_SENTENCES, max(members, ARTICLE_SENTENCES + math.ceil(2 * doublings)))
 
 
 class Kept(NamedTuple):
@@ -73,25 +78,28 @@ class Length:
         parts = [f"{_spelled(count)} {unit}{'s' * (count > 1)}"] if count else [f"{unit}s"] * self.bullets
         return "in " + " and ".join(parts + [f"at most {self.words} words"] * bool(self.words))
 
-    def keep(self, text: str, splitter: Splitter, finished: bool = True, earlier: Sequence[str] = ()) -> Kept:
-        """The first sentences that fit, without a preamble, list markers or repetitions, of `earlier` ones too.
+    @property
+    def cut_warning(self) -> str:
+        return f"the summary's first sentence was cut at the limit of {self.words} words"
+
+    def keep(self, text: str, splitter: Splitter, finished: bool = True) -> Kept:
+        """The first sentences that fit, without a preamble, list markers or repetitions.
 
         If the text is not `finished`, its last sentence may yet grow, and is kept only for as long as it fits.
         """
         kept: list[Range] = []
-        said, words_left = list(map(words_of, earlier)), self.words or math.inf
+        words_left = self.words or math.inf
         for start, end in _sentences(text, splitter):
-            own, size = words_of(text[start:end]), count_words(text[start:end]) + self.bullets
+            size = count_words(text[start:end]) + self.bullets
             if len(kept) == self.sentences or (kept and words_left < max(size, LEAST_SENTENCE_WORDS)):
                 return Kept(kept, full=True)
             if size > words_left:
                 last = list(_WORD.finditer(text, start, end))[max(0, int(words_left) - self.bullets - 1)]
                 return Kept([(start, last.end())], full=True, cut=True)
             is_whole = finished or end < len(text.rstrip())
-            if is_whole and any(len(own & each) >= REPEAT_SHARE * len(own) for each in said):
+            if is_whole and repeats(text[start:end], [text[low:high] for low, high in kept]):
                 continue
             kept.append((start, end))
-            said.append(own)
             words_left -= size
         ends_line = bool(kept) and "\n" in text[kept[-1][1] :] and bool(whole_sentences(text[slice(*kept[-1])]))
         return Kept(kept, full=ends_line and len(kept) == self.sentences)
