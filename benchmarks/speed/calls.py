@@ -39,7 +39,9 @@ def second_call(summarizer: Summarizer, document: str, rounds: int) -> None:
 
 
 def threads(summarizer: Summarizer, articles: Sequence[str], rounds: int, new_tokens: int) -> None:
-    call: Callable[..., Any] = partial(summarizer.summarize, max_new_tokens=new_tokens, min_new_tokens=new_tokens)
+    call: Callable[..., Any] = partial(
+        summarizer.summarize, max_new_tokens=new_tokens, min_new_tokens=new_tokens, style="brief"
+    )
     with ThreadPoolExecutor(len(articles)) as pool:
         sides = {"list": lambda: list(call(articles)), "threads": lambda: list(pool.map(call, articles))}
         seconds: dict[str, list[float]] = {name: [] for name in sides}

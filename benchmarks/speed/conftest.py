@@ -24,7 +24,7 @@ from faithsum_fast import Summarizer
 from faithsum_fast.models.loading import choose_device, choose_dtype, load
 from faithsum_fast.models.pretrained import LoadedModel, load_model
 from faithsum_fast.ops.products import QUANTIZATIONS
-from faithsum_fast.reference.methods import SAME_WORK, Reference
+from faithsum_fast.reference.methods import SAME_PROMPTS, Reference
 
 Timer = Callable[..., Any]
 Figures = dict[str, Any]
@@ -117,7 +117,7 @@ def tuned(pytestconfig: pytest.Config, load_in: Callable[[str | None], tuple[Any
 @pytest.fixture(scope="session")
 def summarizer(loaded: tuple[Any, Any]) -> Summarizer:
     summarizer = Summarizer(*loaded)
-    summarizer.summarize("A first call. It warms the kernels.", "attribution-cd", max_new_tokens=2, **SAME_WORK)
+    summarizer.summarize("A first call. It warms the kernels.", "attribution-cd", max_new_tokens=2, **SAME_PROMPTS)
     return summarizer
 
 

@@ -12,14 +12,14 @@ from benchmarks.speed.conftest import Timer
 from faithsum_fast import Summarizer
 from faithsum_fast.kvcache.radix import RadixCache
 from faithsum_fast.ops.backend import TWIN, use_backend
-from faithsum_fast.reference.methods import SAME_WORK
+from faithsum_fast.reference.methods import SAME_PROMPTS
 
 
 @pytest.fixture(scope="module")
 def packed(pytestconfig: pytest.Config) -> Summarizer:
     """It owns its model, so its matrix products keep their packed weights whatever backend is forced later."""
     summarizer = Summarizer.from_pretrained(pytestconfig.getoption("model"), pytestconfig.getoption("dtype"))
-    summarizer.summarize("A first call. It warms the kernels.", "attribution-cd", max_new_tokens=2, **SAME_WORK)
+    summarizer.summarize("A first call. It warms the kernels.", "attribution-cd", max_new_tokens=2, **SAME_PROMPTS)
     return summarizer
 
 
@@ -55,7 +55,7 @@ def test_ablation(
     }
     with changes.get(side, nullcontext()):
         results = timed(
-            lambda: list(packed.summarize(texts, "attribution-cd", **SAME_WORK, **options)),
+            lambda: list(packed.summarize(texts, "attribution-cd", **SAME_PROMPTS, **options)),
             len(texts),
             tokens=new_tokens,
         )

@@ -12,7 +12,7 @@ from benchmarks.speed.conftest import Figures
 from faithsum_fast import Summarizer
 from faithsum_fast.models.loading import load
 from faithsum_fast.reference.agreement import SCORE_TOLERANCE, score_error, verdict
-from faithsum_fast.reference.methods import SAME_WORK, Decoded, Reference
+from faithsum_fast.reference.methods import SAME_PROMPTS, Decoded, Reference
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,9 @@ def test_float32(
 ) -> None:
     texts, (method, _, stepwise) = spread_of(articles, pytestconfig.getoption("check_articles")), side.partition(",")
     # Two at a time: a batch, yet small enough for the engine to guess.
-    results = Summarizer(*exact).summarize(texts, method, batch_size=2, speculate=not stepwise, **SAME_WORK, **lengths)
+    results = Summarizer(*exact).summarize(
+        texts, method, batch_size=2, speculate=not stepwise, **SAME_PROMPTS, **lengths
+    )
     pairs = [(result, expected(text, method)) for result, text in zip(results, texts, strict=True)]
     verdicts = [verdict(result.token_ids, decoded) for result, decoded in pairs]
     errors = [score_error(result, decoded, "attention") for result, decoded in pairs]

@@ -15,7 +15,7 @@ from faithsum_fast.calls.shared import engine_for
 from faithsum_fast.engine.requests import Generate, Recipe
 from faithsum_fast.models.info import end_tokens
 from faithsum_fast.ops.attention_plan import Pooling
-from faithsum_fast.reference.methods import SAME_WORK
+from faithsum_fast.reference.methods import SAME_PROMPTS
 from faithsum_fast.text.chat import ChatEncoder
 from faithsum_fast.text.prompts import STYLES
 from faithsum_fast.text.sentences import split_sentences
@@ -54,7 +54,7 @@ def _time_summaries(
     def written() -> set[int]:  # no result is kept, as in a long run that writes to a file
         return {
             len(result.token_ids or ())
-            for result in summarizer.summarize(texts, "attribution-cd", **SAME_WORK, **options)
+            for result in summarizer.summarize(texts, "attribution-cd", **SAME_PROMPTS, **options)
         }
 
     assert timed(written, len(texts), tokens=options["max_new_tokens"], **more) == {options["max_new_tokens"]}

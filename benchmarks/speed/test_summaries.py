@@ -12,7 +12,7 @@ from benchmarks.peers.catalogue import PEER_SIDES
 from benchmarks.speed.conftest import Figures, Timer, in_every_mode
 from faithsum_fast import Summary
 from faithsum_fast.engine.config import EngineConfig
-from faithsum_fast.reference.methods import SAME_WORK, Reference, focus
+from faithsum_fast.reference.methods import SAME_PROMPTS, Reference, focus
 from faithsum_fast.reference.tuned import TunedReference
 from faithsum_fast.summarizer import owning
 
@@ -78,7 +78,7 @@ def _ours(
 ) -> dict[str, Tokens]:
     fixture, method = request.getfixturevalue, side.partition(",")[0]
     summarizer = owning(ours := fixture("ours")(side))
-    options = {"style": "brief"} if method == "default" else {"method": method, **SAME_WORK}
+    options = {"style": "brief"} if method == "default" else {"method": method, **SAME_PROMPTS}
     summarizer.summarize("A first call. It warms the kernels.", max_new_tokens=2, **options)
     results = timed(
         lambda: list(summarizer.summarize(articles, **options, **lengths)),

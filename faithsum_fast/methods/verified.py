@@ -14,7 +14,7 @@ from faithsum_fast.methods.prompted import PromptedRecipes
 from faithsum_fast.methods.table import REPAIR_SENTENCES
 from faithsum_fast.results.summary import SUPPORTED, Summary
 from faithsum_fast.text.endings import whole_sentences
-from faithsum_fast.text.limits import Length, repeats
+from faithsum_fast.text.limits import Length
 from faithsum_fast.text.overlap import words_of
 from faithsum_fast.text.prompts import Message
 from faithsum_fast.text.sentences import Document
@@ -116,9 +116,11 @@ class VerifiedRecipes(PromptedRecipes):
             new = self._sentences(written.tokens, kept, self._citing_scorer(written))[: len(old)]
         if len(new) < len(old) or [each.text for each in new[:-1]] != earlier:
             return None
+        words = words_of(new[-1].text)
         # A scrap or a repetition is easy to support, and says nothing.
-        last = new[-1].text
-        if 2 * len(last) < len(old[-1].text) or not words_of(last) or repeats(last, earlier, REPEAT_SHARE):
+        if 2 * len(new[-1].text) < len(old[-1].text) or not words:
+            return None
+        if any(len(words & words_of(each)) >= REPEAT_SHARE * len(words) for each in earlier):
             return None
         return Branch(_cut(written, new[-1].tokens[1]), new[-1])
 

@@ -22,6 +22,7 @@ from faithsum_fast.text.sentences import split_sentences
 
 # The options with which `summarize` does what the reference does, and no more.
 SAME_WORK: dict[str, Any] = {"attribution": "attention", "citations": False}
+SAME_PROMPTS = SAME_WORK | {"style": "brief"}  # for a model that reads a prompt
 
 
 @dataclass

@@ -4,11 +4,11 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from itertools import islice
 from typing import NamedTuple
 
 from faithsum_fast.text.endings import whole_sentences
-from faithsum_fast.text.overlap import words_of
 from faithsum_fast.text.sentences import Range, Splitter
 
 ARTICLE_WORDS = 2000  # a longer document gets a longer summary, and is read in sections
@@ -24,7 +24,9 @@ _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, Japanese and Chin
 _WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|[^\s{_UNSPACED}]+")
 _MARKER = re.compile(r"(?:[-*•]|\d{1,2}[.)])(?:\s+|$)")
 _LABEL = re.compile(r"[#*_\s]*(?:summary|highlights|answer|key (?:points|sentences|facts))[*_]*(?::|$)[*_]*\s*", re.I)
-_PREAMBLE = re.compile(r"(?:(?:sure|certainly|of course)[,!.]\s*)?(?:here(?: is| are|['’]s)\b[^:.\n]*:\s*)?", re.I)
+_PREAMBLE = re.compile(
+    r"(?:(?:sure|certainly|of course)(?:[!.]|,(?= here))\s*)?(?:here(?: is| are|['’]s)\b[^:.\n]*:\s*)?", re.I
+)
 
 
 def count_words(text: str, enough: int | None = None) -> int:
@@ -32,8 +34,18 @@ def count_words(text: str, enough: int | None = None) -> int:
 
 
 def repeats(sentence: str, earlier: Sequence[str], share: float = REPEAT_SHARE) -> bool:
-    own = words_of(sentence)
-    return any(len(own & words_of(each)) >= share * len(own) for each in earlier)
+    """Whether one earlier sentence has this share of its words in the same order, and all of its numbers."""
+    own = _words(sentence)
+    numbers = {word for word in own if word[0].isdigit()}
+    for theirs in map(_words, earlier):
+        shared = sum(block.size for block in SequenceMatcher(None, own, theirs, autojunk=False).get_matching_blocks())
+        if shared >= share * len(own) and numbers <= set(theirs):
+            return True
+    return False
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.casefold())
 
 
 def default_sentences(document: str, members: int = 1) -> int:
@@ -125,6 +137,6 @@ def _sentences(text: str, splitter: Splitter) -> Iterator[Range]:
         for pattern in (_PREAMBLE,) * first + (_LABEL, _MARKER) * opens_line:
             start = found.end() if (found := pattern.match(text, start, end)) else start
         announces = first and text[start:end].rstrip("*_").endswith(":") and text[end:].lstrip(" ").startswith("\n")
-        if words_of(text[start:end]) and not announces:
+        if _words(text[start:end]) and not announces:
             first = False
             yield start, end

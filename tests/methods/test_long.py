@@ -17,7 +17,7 @@ from faithsum_fast.text.sentences import Document, split_sentences
 from tests.support import ARTICLES, opening, tiny_bart, tiny_model
 
 LONG = " ".join(f"Boat {number} left the {('north', 'south', 'east')[number % 3]} pier." for number in range(150))
-SHORT = {"max_new_tokens": 8, "min_new_tokens": 8}
+SHORT = {"max_new_tokens": 8, "min_new_tokens": 8, "style": "brief"}
 
 
 @pytest.fixture(scope="module")

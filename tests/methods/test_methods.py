@@ -19,7 +19,7 @@ def compare(model, tokenizer, methods, source="attention", documents=DOCUMENTS, 
     summarizer, reference = Summarizer(model, tokenizer), Reference(model, tokenizer, **options)
     drafts = [reference.draft(document, source) if set(methods) & set(GUIDED) else None for document in documents]
     for method in methods:
-        results = list(summarizer.summarize(documents, method, attribution=source, **options))
+        results = list(summarizer.summarize(documents, method, attribution=source, **{"style": "brief"} | options))
         for document, draft, result in zip(documents, drafts, results, strict=True):
             assert_agrees(result, reference.summarize(document, method, source, draft), source)
     return results

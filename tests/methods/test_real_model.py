@@ -13,7 +13,7 @@ def test_methods_give_the_references_tokens(smol):
     summarizer, reference, document = Summarizer(*smol), Reference(*smol, max_new_tokens=12), opening(3, 5)
     draft = reference.draft(document)
     for method in ("plain", "cad", "adacad", "dola", "attribution", "attribution-cd"):
-        result = summarizer.summarize(document, method, attribution="attention", max_new_tokens=12)
+        result = summarizer.summarize(document, method, attribution="attention", style="brief", max_new_tokens=12)
         assert_agrees(result, reference.summarize(document, method, draft=draft))
 
 

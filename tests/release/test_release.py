@@ -54,13 +54,16 @@ def test_answers_are_the_releases(release, case, way):
     else:
         summarizer = Summarizer.from_pretrained(case["model"], dtype="float32", device="cpu")
     rows = [row for row in read("stories.jsonl") if row["id"] in {result["id"] for result in case["results"]}]
+    # Today's names for the release's defaults. Its results say which style it took, if any.
+    recorded = case["results"][0]["settings"]
+    case = case | {"options": {"style": recorded.get("style"), "checking": "entailment"} | case["options"]}
     assert list(differences(case["results"], probes.answers(summarizer, case, rows))) == []
 
 
 @each_release
 @pytest.mark.parametrize(("command", "file"), [("summarize", ".jsonl"), ("cite", ".jsonl"), ("evaluate", ".json")])
 def test_commands_write_what_they_did(release, command, file):
-    rerun(command, "--overwrite")
+    rerun(command, "--overwrite" + " --style brief --checking entailment" * (command != "evaluate"))
     assert list(differences(read(release / (command + file)), read(command + file))) == []
 
 
