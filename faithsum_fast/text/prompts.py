@@ -8,6 +8,7 @@ from faithsum_fast.text.limits import Length
 from faithsum_fast.text.sentences import Range
 
 _FOCUS = "You should pay attention to the following main points:"
+_FACTS = "Give only the most important facts, with their names and numbers."
 _KEY_POINTS = "Key points: "
 
 
@@ -84,7 +85,10 @@ class Prose(Style):
         return cls(instruction, instruction, length)
 
     def asking_for(self, length: Length) -> "Prose":
-        return Prose.saying(f"Summarise the text above {length.phrase('short')}.", f" {length.phrase()}")
+        # A small model told only the number of sentences makes each as long as it likes.
+        words = "" if length.words else f", about {5 + 15 * length.expected_sentences} words in all"
+        request = f"Write a summary of the text above {length.phrase('short')}{words}. {_FACTS}"
+        return Prose.saying(request, f" {length.phrase()}")
 
     def base_message(self, document: str) -> Message:
         return about(document, self.instruction)
