@@ -28,9 +28,10 @@ class Changes(NamedTuple):
 
     def applied_to(self, settings: Settings) -> Settings:
         own = replace(settings, **self._asdict())
-        # Slots are reserved for every new token, so a short summary asks for no more than it can use.
-        enough = max(own.length.most_tokens or own.max_new_tokens, own.min_new_tokens)
-        return replace(own, max_new_tokens=min(own.max_new_tokens, enough))
+        if settings.max_new_tokens != settings.default_new_tokens:
+            return own
+        # Slots are reserved for every new token, so by default a short summary asks for no more than it can use.
+        return replace(own, max_new_tokens=max(own.default_new_tokens, own.min_new_tokens))
 
 
 def _question(settings: Settings, result: Summary) -> str | None:

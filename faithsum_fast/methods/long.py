@@ -212,8 +212,7 @@ def _traced(citation: dict[str, Any], origins: Sequence[Origin], sources: list[i
     for note, weight in zip(citation["sources"], citation["weights"], strict=True):
         for index in weights.keys() & origins[note]:
             weights[index] += weight / len(weights.keys() & origins[note])
-    best = sorted(sources, key=lambda index: -weights[index])
-    return {"span": citation["span"], "sources": best, "weights": [weights[index] for index in best]}
+    return {"span": citation["span"], "sources": sources, "weights": list(weights.values())}
 
 
 def blank(result: Summary) -> Summary:

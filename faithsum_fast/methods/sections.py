@@ -63,8 +63,8 @@ class SectionWriter:
         own = replace(self._settings, max_sentences=section.sentences, max_words=None, bullets=False, check=False)
         count = self._settings.length.expected_sentences
         least, most = (tokens * section.sentences // count for tokens in (own.min_new_tokens, own.max_new_tokens))
-        is_lowered = self._settings.max_new_tokens < self._settings.default_new_tokens
-        most = max(1, least, most if is_lowered else own.default_new_tokens)
+        is_set = self._settings.max_new_tokens != self._settings.default_new_tokens
+        most = max(1, least, most if is_set else own.default_new_tokens)
         own = replace(own, min_new_tokens=least, max_new_tokens=most)
         result, handler = blank(whole), self._handler_for(own, self._listener and _Ear(stream, section))
         try:

@@ -17,7 +17,8 @@ from faithsum_fast.text.sentences import Document, split_sentences
 from tests.support import ARTICLES, opening, tiny_bart, tiny_model
 
 LONG = " ".join(f"Boat {number} left the {('north', 'south', 'east')[number % 3]} pier." for number in range(150))
-SHORT = {"max_new_tokens": 8, "min_new_tokens": 8, "style": "brief"}
+LENGTHS = {"max_new_tokens": 8, "min_new_tokens": 8}
+SHORT = LENGTHS | {"style": "brief"}  # which reads a document whole if it fits, and else by notes on its parts
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +121,7 @@ def test_checking_reads_the_original(summarizer, monkeypatch):
 
 def test_bart_and_cite(summarizer, bart_tokenizer):
     bart = Summarizer(tiny_bart(), bart_tokenizer)
-    assert_whole(bart.summarize(LONG, num_beams=2, **SHORT), LONG)
+    assert_whole(bart.summarize(LONG, num_beams=2, **LENGTHS), LONG)
     for each in (summarizer, bart):
         assert_whole(each.cite(LONG, "Boat 7 left. It was south."), LONG)
 
@@ -163,6 +164,6 @@ def test_headings_lists_and_the_papers_rule_keep_their_lines(summarizer):
     lines += ["Things that were lost to the sea", "- two ferries and a small fishing boat", "- a crane"]
     text = "\n".join(lines)
     assert Document.split(text).sentences == [lines[0], "\n".join(lines[1:3]), *lines[3:]]
-    assert len(summarizer.summarize(text, preset="paper", **SHORT).spans) == len(lines)
+    assert len(summarizer.summarize(text, preset="paper", **LENGTHS).spans) == len(lines)
     prompt = summarizer.summarize(FileText(text), "plain", show_prompts=True, **SHORT).prompts["positive"]
     assert "on a cold and wet Friday.\nThings" in prompt
