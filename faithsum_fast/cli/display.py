@@ -55,10 +55,9 @@ class Display:
             return
         from faithsum_fast.cli.streaming import GrowingText  # most runs need not wait for its library
 
-        self._reading.clear()
+        self._growing = GrowingText(text)
         self._show_parts()
         self._rows.close()  # a bar and the text would draw over each other
-        self._growing = GrowingText(text)
         self._growing.show()
 
     def result(self, result: Summary) -> None:
@@ -75,8 +74,11 @@ class Display:
         self._rows.update()
 
     def _show_parts(self) -> None:
-        """One bar, for the long document that has waited longest."""
-        first = next(iter(self._reading), None) if self._growing is None else None
+        """One bar, for the long document that has waited longest. Below a growing summary, a line takes its place."""
+        first = next(iter(self._reading), None)
+        if first is not None and self._growing is not None and sys.stderr.isatty():
+            _, done, total = self._reading[first]
+            self._growing.footer, first = f"\n{done} of {total} parts read" * (done < total), None
         if self._parts is not None and first != self._parts_of:
             self._parts.close()
             self._parts = None

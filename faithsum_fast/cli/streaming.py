@@ -18,7 +18,7 @@ class GrowingText:
     """Set `text` from any thread. Only the end that fits is shown: a line that scrolls off cannot be erased."""
 
     def __init__(self, text: str) -> None:
-        self.text = text
+        self.text, self.footer = text, ""
         console = Console(file=sys.stdout, color_system=None)
         self._live = Live(
             self,
@@ -37,6 +37,6 @@ class GrowingText:
         self._live.stop()
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
-        text = Text(encodable(printable(self.text), console.file))
+        text = Text(encodable(printable(self.text + self.footer), console.file))
         lines = list(text.wrap(console, max(2, options.max_width - MARGIN)))
         yield from lines[-max(1, options.size.height - 2) :]

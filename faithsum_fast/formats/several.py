@@ -18,7 +18,7 @@ class Member(NamedTuple):
     columns: Columns  # those of the user's names that hold for it
     name: str | int  # in `locations`; no other member has it
     label: str  # in a message
-    heading: str  # for the model, which an id or a path would tell nothing
+    title: str  # on one line, for the model; empty if it has none
 
 
 def column_in(row: Mapping[str, Any], columns: Columns) -> Any:
@@ -68,7 +68,7 @@ def _member(item: Any, number: int, columns: Columns) -> Member:
     name = given if type(given) is int else "" if given is None else str(given)
     name = title if name == "" else name
     label = f"document {number}" if name == "" else f"document {number} ({name})"
-    return Member(row, columns, number if name == "" else name, label, title or f"Document {number}")
+    return Member(row, columns, number if name == "" else name, label, title)
 
 
 def _one_line(title: Any) -> str:

@@ -84,17 +84,17 @@ def _read_several(
 ) -> tuple[Document, Sequence[str]]:
     """As `_read_one`. It sets the result's `source` too, and puts the text of each file in place of its path."""
     members, documents = _split_members(result.input, columns, by_line, splitter)
-    name, headings = several.column_in(result.input, columns), [member.heading for member in members]
+    name, titles = several.column_in(result.input, columns), [member.title for member in members]
     given = zip(result.input[name], members, strict=True)
     result.input[name] = [item if isinstance(item, str) else member.row for item, member in given]
-    whole = Document.under_headings(headings, documents)
+    whole = Document.under_headings(titles, documents)
     result.source, result.spans = whole.text, [list(span) for span in whole.spans]
     result.locations, warnings = [], []
     for member, document in zip(members, documents, strict=True):
         own = _locations(document) or [{}] * len(document.spans)
         result.locations += [{"document": member.name} | location for location in own]
         warnings += [f"{member.label}: {warning}" for warning in _warnings(document)]
-    return Document.under_headings(headings, [_for_the_model(each, by_line, splitter) for each in documents]), warnings
+    return Document.under_headings(titles, [_for_the_model(each, by_line, splitter) for each in documents]), warnings
 
 
 def _split_members(
@@ -160,7 +160,7 @@ def document_of(
     if several.column_in(row, columns or {}) is None:
         return _single_document(row, columns or {}, by_line, splitter)
     members, documents = _split_members(row, columns or {}, by_line, splitter)
-    return Document.under_headings([member.heading for member in members], documents)
+    return Document.under_headings([member.title for member in members], documents)
 
 
 def _single_document(row: Mapping[str, Any], columns: Columns, by_line: bool, splitter: Splitter) -> Document:

@@ -100,6 +100,7 @@ class Document:
 
     text: str
     spans: Sequence[Range]
+    titles: Sequence[tuple[int, str]] = ()  # if it is several documents: each one's first sentence, and its title or ""
 
     @classmethod
     def split(cls, text: str, by_line: bool = False, splitter: Splitter = SENTENCEX) -> "Document":
@@ -119,21 +120,25 @@ class Document:
         return cls("\n".join(map(" ".join, paragraphs)), cls.joined(list(chain(*paragraphs))).spans)
 
     @classmethod
-    def under_headings(cls, headings: Sequence[str], documents: Sequence["Document"]) -> "Document":
-        """Several as one, with a blank line between them. A heading gets a line, and is no sentence."""
-        pieces, spans, length = list[str](), Spans(), 0
-        for heading, document in zip(headings, documents, strict=True):
-            pieces += ["\n\n" * bool(pieces) + f"{heading}\n", document.text]
+    def under_headings(cls, titles: Sequence[str], documents: Sequence["Document"]) -> "Document":
+        """Several as one, each under its title or else its number. A heading gets a line, and is no sentence."""
+        pieces, spans, starts, length = list[str](), Spans(), [], 0
+        for number, (title, document) in enumerate(zip(titles, documents, strict=True), 1):
+            pieces += ["\n\n" * (number > 1) + (title or f"Document {number}") + "\n", document.text]
             length += len(pieces[-2])
+            starts.append((len(spans), title))
             for start, end in document.spans:
                 spans.append((length + start, length + end))
             length += len(document.text)
-        return cls("".join(pieces), spans)
+        return cls("".join(pieces), spans, starts)
 
     def part(self, first: int, end: int) -> "Document":
-        """These sentences and what lies between them."""
-        shift, spans = self.spans[first][0], self.spans[first:end]
-        return Document(self.text[shift : spans[-1][1]], [(start - shift, stop - shift) for start, stop in spans])
+        """These sentences and what lies between them, under the title of the document in which they begin."""
+        before = bisect_right(self.titles, first, key=lambda entry: entry[0])
+        heading = f"{title}\n" if before and (title := self.titles[before - 1][1]) else ""
+        spans = self.spans[first:end]
+        text, shift = heading + self.text[spans[0][0] : spans[-1][1]], spans[0][0] - len(heading)
+        return Document(text, [(start - shift, stop - shift) for start, stop in spans])
 
     def opening(self, characters: int) -> "Document":
         """So many characters from its first sentence on. The last sentence may be cut."""

@@ -98,15 +98,30 @@ def test_progress_by_part_is_that_of_the_first_unfinished_document():
     assert shown(terminal.output) == f"{printed(first)}\n\n{printed(second)}"
 
 
+def test_progress_by_part_goes_on_below_a_growing_summary():
+    result = result_of("It fell.")
+    with on_a_terminal() as terminal, running() as display:
+        display.part(result, 0, 3)
+        display.text(result, "It")
+        display.part(result, 2, 3)
+        terminal.wait_for(lambda screen: screen == "It\n2 of 3 parts read")
+        display.part(result, 3, 3)
+        terminal.wait_for(lambda screen: screen == "It")
+        display.result(result)
+    assert shown(terminal.output) == printed(result)
+
+
 @pytest.mark.parametrize("document", [DOCUMENTS[1], ARTICLES[8]], ids=["short", "long"])
 def test_the_command_on_a_terminal_ends_with_what_a_pipe_gets(document, model_folder, tmp_path, monkeypatch):
-    (path := tmp_path / "a.txt").write_text(document, "utf-8")
-    arguments = ["summarize", str(path), "--model", model_folder, "--dtype", "float32", "--max-new-tokens", "4"]
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.txt").write_text(document, "utf-8")
+    arguments = ["summarize", "a.txt", "--model", model_folder, "--dtype", "float32", "--max-new-tokens", "4"]
     streamed, show = [], streaming.GrowingText.show
     monkeypatch.setattr(streaming.GrowingText, "show", lambda self: (streamed.append(self), show(self)))
     piped = CliRunner().invoke(main, arguments, catch_exceptions=False)
     assert (streamed, piped.stderr) == ([], "")
     with on_a_terminal() as terminal, pytest.raises(SystemExit, match="0"):
         main(arguments)
-    assert len(streamed) == 1
+    before_the_stream = terminal.output.split("\x1b[?25l")[0]
+    assert (len(streamed), "a.txt:   0%" in before_the_stream) == (1, document == ARTICLES[8])
     assert shown(terminal.output) == as_printed(piped.stdout)

@@ -70,8 +70,8 @@ def test_files_as_people_save_them(read, name):
 def test_the_model_reads_a_text_file_the_same_however_it_was_saved(read, llama, tokenizer, old, new):
     clean = "A title\n\nThe café shut. All\tleft.\n"
     (row,) = read("a.txt", clean.replace(old, new))
-    result = Summarizer(llama, tokenizer).summarize(row, "plain", max_new_tokens=1, show_prompts=True)
-    assert f"user\n{clean.strip()}\n\nSummarise" in result.prompts["positive"]
+    result = Summarizer(llama, tokenizer).summarize(row, "plain", max_new_tokens=1, style="brief", show_prompts=True)
+    assert f":\n{clean.strip()}<|im_end|>" in result.prompts["positive"]
     assert [result.sentence(index) for index in (0, 2)] == ["A title".replace(old, new), "All\tleft."]
 
 

@@ -11,6 +11,7 @@ from faithsum_fast.calls.inputs import characters
 from faithsum_fast.cli import main
 from faithsum_fast.evaluation.rows import example_of
 from faithsum_fast.methods.rows import as_one
+from faithsum_fast.text.sentences import Document
 from tests.formats.support import FILES, PICTURE, line, pdf
 from tests.support import ARTICLES
 
@@ -45,7 +46,7 @@ def names_of(result):
     return [location["document"] for location in result.locations]
 
 
-@pytest.mark.parametrize("options", [{}, {"preset": "paper"}, {"attribution": "contextcite"}])
+@pytest.mark.parametrize("options", [{"style": "brief"}, {"preset": "paper"}, {"max_sentences": 1}])
 def test_each_document_is_split_alone_and_a_heading_is_no_sentence(summarize, options):
     documents = ["it ends with no stop", {"id": "b", "title": "The\n pool", "document": "and goes on. Done."}]
     result = summarize([*documents, {"sentences": ["One. Two", "Three"]}], show_prompts=True, **options)
@@ -54,6 +55,15 @@ def test_each_document_is_split_alone_and_a_heading_is_no_sentence(summarize, op
     whole = "Document 1\nit ends with no stop\n\nThe pool\nand goes on. Done.\n\nDocument 3\nOne. Two Three"
     assert result.to_dict()["source"] == whole and whole in result.prompts["draft"]
     assert example_of(result.to_dict()).document == whole
+
+
+def test_a_document_that_is_summarised_apart_keeps_its_title(summarize):
+    result = summarize([{"title": "The pool", "text": "It closed."}, "Many fled."], show_prompts=True)
+    assert len(result.parts) == 2 and "user\nThe pool\nIt closed.\n" in result.prompts["draft"]
+    whole = Document.under_headings(["T", ""], [Document.joined(["A.", "B."]), Document.joined(["C."])])
+    parts = [whole.part(1, 2), whole.part(1, 3), whole.part(2, 3)]
+    assert [part.text for part in parts] == ["T\nB.", "T\nB.\n\nDocument 2\nC.", "C."]
+    assert [part.sentences for part in parts] == [["B."], ["B.", "C."], ["C."]]
 
 
 def test_pages_times_and_speakers_stay_with_their_own_document(summarize, tmp_path):
@@ -138,7 +148,18 @@ def test_documents_past_the_context_are_read_in_parts(summarize):
 def test_the_command_names_each_source_and_resumes(faithsum, tmp_path):
     shown = faithsum("a.pdf", "b.txt", "--together", "--key-sentences", "4").stdout
     assert "  [1] (a.pdf, p. 3) Many fled.\n" in shown and "  [3] (b.txt) Nobody swam.\n" in shown
-    arguments = ["a.pdf", "b.txt", "--together", "-o", "out.jsonl", "--resume", "--key-sentences", "4"]
+    arguments = [
+        "a.pdf",
+        "b.txt",
+        "--together",
+        "-o",
+        "out.jsonl",
+        "--resume",
+        "--style",
+        "brief",
+        "--key-sentences",
+        "4",
+    ]
     assert faithsum(*arguments, "--show-prompts").exit_code == 0
     row = json.loads(written := (tmp_path / "out.jsonl").read_bytes())
     assert [row["source"][start:end] for start, end in row["spans"]][1:3] == ["Many fled.", "The pool closed."]
