@@ -5,10 +5,11 @@ greedy and plain, which makes the decision the same under every method, length a
 """
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn.functional import logsigmoid
@@ -32,6 +33,12 @@ BIAS, PER_LOGPROB, PER_WORDS, PER_NO = 3.1, 8.0, 2.0, 1.3
 LEAST_TOPIC_ODDS = -0.5
 
 
+class Decision(NamedTuple):
+    answered: bool
+    trial: Sequence[int]
+    may_refuse: bool  # whether the trial's prompt offered the refusal
+
+
 def is_unanswered(result: Summary) -> bool:
     """Whether its summary says that the document has no answer."""
     return result.summary in (questions.UNANSWERED, questions.UNANSWERED_BY_SEVERAL)
@@ -53,8 +60,7 @@ class AnswerRecipes(PromptedRecipes):
         super().__init__(settings, context)
         assert settings.question is not None
         self._question = settings.question.strip()
-        request = questions.answer_request(self._question, settings.length, instruction=settings.instruction)
-        self._wording = Prose.saying(request)
+        self._wording = self._worded(may_refuse=True)  # the longer of the two, so room is kept for it
 
     def room(self, reply: int | None) -> int:
         return super().room(reply) if reply else min(super().room(reply), self._trial_room)
@@ -66,10 +72,12 @@ class AnswerRecipes(PromptedRecipes):
         return self.context - frame - SEAM_TOKENS - TRIAL_TOKENS
 
     def summarize(self, document: Document, result: Summary, pin_prompt: bool = False) -> Recipe[None]:
-        answered, trial = yield from self._decide(document, result)
+        answered, trial, may_refuse = yield from self._decide(document, result)
         if not answered:
             return self._refuse(result, self._text(trial) if trial else None)
-        yield from _hinted(super().summarize(document, result, pin_prompt), trial)
+        writer = copy(self)
+        writer._wording = self._worded(may_refuse)  # as in the trial that passed
+        yield from _hinted(super(AnswerRecipes, writer).summarize(document, result, pin_prompt), trial)
         if result.summary and self._only_refuses(result.summary):
             result.warnings.clear()  # they are about the text that is withheld
             self._refuse(result, result.summary)
@@ -78,18 +86,22 @@ class AnswerRecipes(PromptedRecipes):
         if not is_unanswered(result):
             yield from super().check_again(document, result)
 
-    def _decide(self, document: Document, result: Summary) -> Recipe[tuple[bool, Sequence[int]]]:
-        """Whether there is an answer, and the trial's tokens. A topic has no trial: any text would pass for one."""
+    def _decide(self, document: Document, result: Summary) -> Recipe[Decision]:
+        """A topic has no trial, since any sentence of the document would pass for one."""
         prompt = self._prompt(result, "answerable", about(document.text, questions.yes_or_no_request(self._question)))
         replies = (self._encoder.encode_reply(word).ids for word in ("Yes", "No"))
         asked = [Score(prompt.ids, reply, pin_prompt=True) for reply in replies]
         if not questions.is_question(self._question):
-            return _odds(*(yield asked)) >= LEAST_TOPIC_ODDS, ()
+            return Decision(_odds(*(yield asked)) >= LEAST_TOPIC_ODDS, (), may_refuse=False)
         yes, no, trial = yield [*asked, self._trial(document, result, may_refuse=True)]
         odds = _odds(yes, no)
-        if odds > 0 and self._only_refuses(self._text(trial.tokens)):  # the smallest models echo the refusal
+        if echoed := odds > 0 and self._only_refuses(self._text(trial.tokens)):  # as the smallest models do
             (trial,) = yield [self._trial(document, result, may_refuse=False)]
-        return self._passes(document, trial, odds), trial.tokens
+        return Decision(self._passes(document, trial, odds), trial.tokens, may_refuse=not echoed)
+
+    def _worded(self, may_refuse: bool) -> Prose:
+        settings = self.settings
+        return Prose.saying(questions.answer_request(self._question, settings.length, may_refuse, settings.instruction))
 
     def _trial(self, document: Document, result: Summary, may_refuse: bool) -> Generate:
         message = about(document.text, questions.answer_request(self._question, TRIAL, may_refuse))
