@@ -44,6 +44,17 @@ def is_unanswered(result: Summary) -> bool:
     return result.summary in (questions.UNANSWERED, questions.UNANSWERED_BY_SEVERAL)
 
 
+def refuse(result: Summary, settings: Settings, withheld: str | None = None) -> None:
+    """Makes it say so. The sentence is ours, so it has no tokens, and it is no claim for the checker."""
+    several = len({location.get("document") for location in result.locations or ()}) > 1
+    result.summary = text = questions.UNANSWERED_BY_SEVERAL if several else questions.UNANSWERED
+    result.draft, result.token_ids, result.finish_reason = withheld, [], "stop"
+    result.logprobs = [] if settings.logprobs else None
+    result.scores = result.key_sentences = result.quotes = None
+    if settings.citations:
+        result.citations = [{"span": [0, len(text)], "sources": [], "weights": []}]
+
+
 def belief(logprob: float, words: float, odds: float) -> float:
     """The log-odds that the document has an answer.
 
@@ -118,16 +129,9 @@ class AnswerRecipes(PromptedRecipes):
         return all(questions.is_refusal(text[start:end]) for start, end in self.settings.splitting.spans(text))
 
     def _refuse(self, result: Summary, withheld: str | None) -> None:
-        """The sentence is ours, so it has no tokens, and it is no claim for the checker."""
-        several = len({location.get("document") for location in result.locations or ()}) > 1
-        result.summary = text = questions.UNANSWERED_BY_SEVERAL if several else questions.UNANSWERED
-        result.draft, result.token_ids, result.finish_reason = withheld, [], "stop"
-        result.logprobs = [] if self.settings.logprobs else None
-        result.scores = result.key_sentences = result.quotes = None
-        if self.settings.citations:
-            result.citations = [{"span": [0, len(text)], "sources": [], "weights": []}]
+        refuse(result, self.settings, withheld)
         if self._listener:
-            self._listener.text(result, text)
+            self._listener.text(result, str(result))
 
 
 def _odds(yes: Tensor, no: Tensor) -> float:
