@@ -1,8 +1,8 @@
 """The form and the reach of two runs' summaries of the same rows: python -m benchmarks.quality.form_check --help
 
-A summary is finished prose if it ends in a stop, was not cut by a limit, and has no list, label or line break. Punkt counts
-its sentences, so that the count does not come from the splitter that enforced the limit. For ROUGE-1 at equal length, the
-longer of a row's two summaries is cut to the words of the shorter.
+A summary is finished prose if it ends in a stop, was not cut by a limit, and has no list, label or line break.
+Punkt counts its sentences, so that the count does not come from the splitter that enforced the limit. For ROUGE-1 at
+equal length, the longer of a row's two summaries is cut to the words of the shorter.
 """
 
 import argparse

@@ -8,7 +8,8 @@ from faithsum_fast.methods.coverage import members_of
 from faithsum_fast.methods.settings import Settings
 from faithsum_fast.results.columns import field_of
 from faithsum_fast.results.summary import Summary
-from faithsum_fast.text.limits import ARTICLE_SENTENCES, default_sentences
+from faithsum_fast.text.limits import default_sentences
+from faithsum_fast.text.questions import answer_sentences
 from faithsum_fast.text.sentences import Document
 
 
@@ -23,7 +24,9 @@ class Changes(NamedTuple):
         keys = min(most_keys, max(len(document.spans), Settings.key_sentences))
         question, sentences = settings.question or _question(settings, result), settings.max_sentences
         if settings.sizes_itself and sentences is None and settings.max_words is None:
-            sentences = ARTICLE_SENTENCES if question else default_sentences(document.text, len(members_of(result)))
+            sentences = (
+                answer_sentences(question) if question else default_sentences(document.text, len(members_of(result)))
+            )
         return cls(keys, sentences, question)
 
     def applied_to(self, settings: Settings) -> Settings:

@@ -93,7 +93,9 @@ class LongDocumentHandler:
 
     def _fill_from(self, read: Document, origins: Sequence[Origin], whole: Document, result: Summary) -> Recipe[None]:
         """Fills in the result for a whole document from a shorter text that stands for it."""
-        final = blank(result)
+        final = replace(
+            blank(result), locations=result.locations
+        )  # a refusal says whether there were several documents
         yield from self._fill_last(read, final)
         self._bring_back(final, origins, result, len(whole.spans))
         yield from self._recipes.check_again(whole, result)

@@ -7,19 +7,17 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from faithsum_fast.attribution import contextcite, generative, heads
-from faithsum_fast.checking.support import Verdict
+from faithsum_fast.attribution import contextcite, generative
 from faithsum_fast.engine.requests import Generate, Generation, Recipe, Rule, Score
-from faithsum_fast.methods.base import MethodContext, Recipes, Scorer, Sentence
+from faithsum_fast.methods.base import MethodContext, Scorer
 from faithsum_fast.methods.dola import candidate_layers
 from faithsum_fast.methods.keys import Keys, checked_keys, checked_scores, covering, given, reads_draft, scores_from
 from faithsum_fast.methods.settings import Settings
-from faithsum_fast.methods.stopping import Stop
 from faithsum_fast.methods.table import PLAIN, Contrast
+from faithsum_fast.methods.writing import WritingRecipes
 from faithsum_fast.ops.attention_plan import Pooling
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.chat import SEAM_TOKENS, Encoded
-from faithsum_fast.text.endings import paper_clean_up, whole_sentences
 from faithsum_fast.text.prompts import Message
 from faithsum_fast.text.sentences import Document, Range
 
@@ -35,14 +33,13 @@ def _rule(settings: Settings, dola_layers: tuple[int, ...]) -> Rule:
     }[settings.decoding.rule]
 
 
-class PromptedRecipes(Recipes):
+class PromptedRecipes(WritingRecipes):
     """Follows a method's entry in the table: draft if it drafts, then decode its prompts under its rule."""
 
     def __init__(self, settings: Settings, context: MethodContext) -> None:
         super().__init__(settings, context)
         self._wording, self._method = settings.wording, settings.decoding
         self._spreads_keys = settings.sizes_itself
-        self._length, self._listener = settings.length, context.listener
         self._rule = _rule(settings, candidate_layers(settings.dola_layers, context.config))
         self.repeated_sentences = self._method.repeated_sentences(settings.key_sentences)
 
@@ -194,11 +191,6 @@ class PromptedRecipes(Recipes):
         own = self._token_ranges(tokens, kept) if self._spreads_keys else []
         return self._scored(document, result, score((0, len(tokens))), list(map(score, own)), draft.tokens)
 
-    def _token_ranges(self, tokens: Sequence[int], kept: Sequence[Range]) -> list[Range]:
-        whole = self._encoder.decode(tokens)
-        margin = len(whole) - len(whole.lstrip())
-        return [self._encoder.tokens_at(tokens, margin + start, margin + end) for start, end in kept]
-
     def _second_pass_slots(self, prompt: Encoded, document: Document) -> int:
         """The most cache slots that the final pass needs besides the draft's prompt."""
         method, sizes = self._method, [end - start for start, end in self._sentence_tokens(prompt, document)]
@@ -230,60 +222,8 @@ class PromptedRecipes(Recipes):
             result.warnings.append("the model listed no key sentences, so this is a plain summary")
         return self._quoted(result, list(zip(quotes, sources, strict=True)), listing.tokens)
 
-    def _kept(self, written: Generation) -> tuple[str, list[Range], bool]:
-        """The decoded text, the ranges of it that the summary keeps, and whether an unfinished end was dropped."""
-        settings, text = self.settings, self._text(written.tokens)
-        if settings.preset == "paper" and not self._length:
-            return text, paper_clean_up(text, settings.style), False
-        is_cut = written.finish_reason == "length" and (settings.style == "brief" or bool(self._length))
-        whole = (is_cut and whole_sentences(text, settings.splitting)) or text
-        kept = self._length.keep(whole, settings.splitting).sentences if self._length else [(0, len(whole))]
-        return text, kept, whole != text
-
-    def _citing_scorer(self, written: Generation) -> Scorer:
-        assert written.mass is not None
-        return partial(heads.sentence_scores, written.mass)
-
-    def _kept_sentences(self, written: Generation) -> list[Sentence]:
-        sentences = self._sentences(written.tokens, self._kept(written)[1], self._citing_scorer(written))
-        return self._laid_out(sentences)[1] if self._length else sentences
-
-    def _laid_out(self, sentences: Sequence[Sentence]) -> tuple[str, list[Sentence]]:
-        text, spans = self._length.laid_out([each.text for each in sentences])
-        return text, [each._replace(text=text[a:b], start=a) for each, (a, b) in zip(sentences, spans, strict=True)]
-
-    def _end(self, document: Document, result: Summary, final: Generation, known: dict[str, Verdict]) -> Recipe[None]:
-        text, kept, dropped_end = self._kept(final)
-        summary = self._length.laid_out([text[start:end] for start, end in kept])[0]
-        self._finish(result, final, summary, dropped_end)
-        result.logprobs = final.logprobs
-        if self._length.words and self._length.keep(text, self.settings.splitting).cut:
-            result.finish_reason = "length"
-            result.warnings.append(self._length.cut_warning)
-        if self.settings.citations:
-            yield from self._set_citations(document, result, self._kept_sentences(final), known)
-
     def _prompt(self, result: Summary, name: str, message: Message) -> Encoded:
         return self._show(result, name, self._encoder.encode(message.text))
-
-    def _request(self, prompt: Encoded) -> Generate:
-        settings = self.settings
-        stop = self._stop() if self._length else None
-        return Generate(prompt.ids, settings.max_new_tokens, settings.min_new_tokens, self._end_tokens, stop=stop)
-
-    def _final_request(self, prompt: Encoded, result: Summary | None = None) -> Generate:
-        """The listener hears its text, if it is a `result`'s."""
-        request = replace(self._request(prompt), seed=self.settings.seed, logprobs=self.settings.logprobs)
-        if not (result and (listener := self._listener)):
-            return request
-
-        def tell(sentences: Sequence[str]) -> None:
-            listener.text(result, self._length.laid_out(sentences)[0])
-
-        return replace(request, stop=replace(self._stop(), tell=tell))
-
-    def _stop(self) -> Stop:
-        return Stop(self._length, self.settings.splitting, self._encoder)
 
     def _sentence_tokens(self, prompt: Encoded, document: Document) -> list[Range]:
         return prompt.token_ranges(document.spans, self._wording.base_message("").document_start or 0)

@@ -83,7 +83,9 @@ def test_generative_quotes_guide_each_method(llama, tokenizer, monkeypatch, meth
     # A random model lists nothing, so its listing is replaced.
     monkeypatch.setattr("faithsum_fast.attribution.generative.NEW_TOKENS", 2)
     monkeypatch.setattr("faithsum_fast.attribution.generative.parse", lambda *_: (quotes, "Its own summary."))
-    result = Summarizer(llama, tokenizer).summarize(document, method, attribution="generative", max_new_tokens=8)
+    result = Summarizer(llama, tokenizer).summarize(
+        document, method, attribution="generative", style="brief", max_new_tokens=8
+    )
     assert result.token_ids == Reference(llama, tokenizer, max_new_tokens=8).guided(document, method, quotes).tokens
     assert result.quotes == [{"text": quotes[0], "source": 3}, {"text": quotes[1], "source": None}]
     assert (result.key_sentences, result.scores, result.draft) == ([3], [0, 0, 0, 1, 0, 0, 0], "Its own summary.")
@@ -127,9 +129,9 @@ def test_cite_by_attention(llama, tokenizer):
     with attention_implementation(llama, "eager"):
         layers = llama(torch.cat([prompt, torch.tensor([reply])], 1), output_attentions=True).attentions
     rows, first = torch.stack(layers).mean((0, 1, 2))[prompt.shape[1] :], len(tokenizer(SUMMARY[:22]).input_ids)
-    result = Summarizer(llama, tokenizer).cite(document, SUMMARY, attribution="attention")
+    result = Summarizer(llama, tokenizer).cite(document, SUMMARY, attribution="attention", style="brief")
     assert result.scores == pytest.approx(reference.sentence_scores(document, rows), rel=1e-4)
-    assert result.citations == [
+    assert [{"span": each["span"], "sources": each["sources"]} for each in result.citations] == [
         {"span": [0, 22], "sources": best(reference.sentence_scores(document, rows[:first]), 3)},
         {"span": [23, 45], "sources": best(reference.sentence_scores(document, rows[first:]), 3)},
     ]
@@ -138,7 +140,7 @@ def test_cite_by_attention(llama, tokenizer):
 @pytest.mark.parametrize("source", ["contextcite", "contextcite-cached"])
 def test_cite_by_ablation(llama, tokenizer, source):
     masks, log_odds = Reference(llama, tokenizer).ablate(DOCUMENTS[1], tokenizer(SUMMARY).input_ids, source)
-    result = Summarizer(llama, tokenizer).cite(DOCUMENTS[1], SUMMARY, attribution=source)
+    result = Summarizer(llama, tokenizer).cite(DOCUMENTS[1], SUMMARY, attribution=source, style="brief")
     assert result.scores == pytest.approx(lasso_scores(masks, log_odds), abs=1e-3)
     first = len(tokenizer(SUMMARY[:22]).input_ids)
     assert result.citations[1]["sources"] == best(lasso_scores(masks, log_odds[:, first:]), 3)

@@ -30,7 +30,7 @@ def test_bfloat16_errs_at_most_twice_as_much_as_transformers(smol):
 
 
 def test_a_cut_brief_summary_ends_on_a_whole_sentence(smol):
-    result = Summarizer(*smol).summarize(ARTICLES[3], "plain", max_new_tokens=70, min_new_tokens=70)
+    result = Summarizer(*smol).summarize(ARTICLES[3], "plain", style="brief", max_new_tokens=70, min_new_tokens=70)
     generated = smol[1].decode(result.token_ids).strip()
     assert result.summary.endswith(".") and generated.startswith(result.summary) and generated != result.summary
     assert result.finish_reason == "length" and "unfinished last sentence was dropped" in result.warnings[0]

@@ -86,7 +86,7 @@ def test_offsets_index_the_saved_text(summarizer):
         ({"splitter": "punkt", "language": "de"}, "has no language 'de'"),
         ({"preset": "paper", "splitter": "sentencex"}, "with the paper's preset"),
         ({"date": "May"}, "date must be a day"),
-        ({"instruction": "Article: {document} TL;DR:"}, "the document goes on the line after the instruction"),
+        ({"instruction": "Article: {document} TL;DR:"}, "use --prompt with"),
     ],
 )
 def test_refusals(summarizer, options, message):
@@ -112,6 +112,7 @@ def test_key_sentences_are_capped_at_the_documents(summarizer, count):
 def test_truncating_never_tokenises_a_huge_text_at_once(summarizer, bart_tokenizer, monkeypatch, kind, unit):
     own = Summarizer(tiny_bart(max_position_embeddings=128), bart_tokenizer) if kind == "bart" else summarizer
     options = {"long": "truncate", "attribution": "attention", "citations": False, **SHORT}
+    options |= {} if kind == "bart" else {"style": "brief"}  # whose length does not depend on the document
     options |= {"splitter": "punkt"} if kind == "punkt" else {}
     text, sizes, encoder = unit * 8000, [], own._preparer.encoder
 
@@ -133,7 +134,7 @@ def test_truncating_never_tokenises_a_huge_text_at_once(summarizer, bart_tokeniz
 
 def test_a_template_that_always_thinks_is_closed(model, tokenizer):
     thinking = templated(tokenizer, TURN + "<think>\n\n")
-    result = Summarizer(model, thinking).summarize("It fell.", "plain", citations=False, show_prompts=True, **SHORT)
+    result = Summarizer(model, thinking).summarize("It fell.", "plain", style="brief", show_prompts=True, **SHORT)
     reference = Reference(model, thinking)
     assert result.prompts["positive"].endswith("assistant\n<think>\n\n</think>\n\n")
     assert result.prompts["positive"] == reference.render(reference.base("It fell."))

@@ -70,7 +70,7 @@ def test_what_cannot_fit_is_refused_before_any_work(model_folder, llama, tokeniz
 def test_documents_survive_a_device_that_runs_out(tokenizer, monkeypatch, caplog):
     summarizer = Summarizer(tiny_model("llama", device="cuda" if torch.cuda.is_available() else "cpu"), tokenizer)
     texts, forward = [*DOCUMENTS, opening(4, 22), *DOCUMENTS], Recordings.forward
-    expected = [result.token_ids for result in summarizer.summarize(texts, max_new_tokens=4)]
+    expected = [result.token_ids for result in summarizer.summarize(texts, max_new_tokens=4, style="brief")]
 
     def limited(self, step):
         if len(step.tokens) > 300 or step.positions.max() > 1000:
@@ -78,7 +78,7 @@ def test_documents_survive_a_device_that_runs_out(tokenizer, monkeypatch, caplog
         return forward(self, step)
 
     monkeypatch.setattr(Recordings, "forward", limited)
-    results = list(summarizer.summarize(texts, max_new_tokens=4))
+    results = list(summarizer.summarize(texts, max_new_tokens=4, style="brief"))
     assert "ran out of memory on this input alone" in results.pop(4).error and "Going on with a batch" in caplog.text
     assert [result.token_ids for result in results] == expected[:4] + expected[5:]
 
