@@ -51,8 +51,8 @@ class Options:
             settings.check_lengths()
         task.check(settings, columns)
         heads = None if "heads" in given else heads
-        switched = {name: value is not False for name, value in switches.items()}
-        return cls(task, settings, given, frozenset(inherited), heads, columns, batch_size, memory, **switched)
+        speculate, threaded = (value is not False for value in switches.values())
+        return cls(task, settings, given, frozenset(inherited), heads, columns, batch_size, memory, speculate, threaded)
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Settings:
         """The settings, with a model's own defaults for those that were neither given nor stored."""

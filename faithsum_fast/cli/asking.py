@@ -12,7 +12,7 @@ from faithsum_fast.results.columns import Columns, could_be
 
 class Asked(NamedTuple):
     rows: Iterator[Any]
-    count: Callable[[], int | None]  # of the rows, which may take a pass over the input
+    total: Callable[[], int | None]  # counts the rows, which may take a pass over the input
     several_inputs: bool  # before each is repeated for its questions
 
 

@@ -131,7 +131,7 @@ def prompt_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def writing_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    options = [
+    options: list[Callable[..., Any]] = [
         setting("--max-sentences", int, "Ask for at most so many, and stop there."),
         setting("--max-words", int, "Ask for at most so many, and end at a sentence within them."),
         click.option("--bullets", is_flag=True, help="Write a list, in place of prose."),

@@ -51,12 +51,12 @@ def covering(whole: Sequence[float], by_sentence: Sequence[Sequence[float]], cou
 
 def reads_draft(function: Callable[..., Any]) -> bool:
     """Whether an attribution function takes (sentences, draft), or the sentences alone."""
-    for arguments in ([[], ""], [[]]):
+    for count in (2, 1):
         try:
-            inspect.signature(function).bind(*arguments)
+            inspect.signature(function).bind(*[None] * count)
         except (TypeError, ValueError):
             continue
-        return len(arguments) == 2
+        return count == 2
     raise FaithsumError("an attribution function must take (sentences) or (sentences, draft)")
 
 
