@@ -32,6 +32,12 @@ def test_shared_words_are_evidence_where_the_heads_give_little():
     assert not has_evidence("It is in the", sources, 0.01)
 
 
+def test_another_language_on_either_side_needs_less_attention():
+    english, german = "The crossing was shut.", "Die Brücke wurde gesperrt."
+    assert has_evidence(german, [english], 0.15) and has_evidence(english, [german], 0.15)
+    assert not has_evidence(english, ["The bridge is closed."], 0.15) and not has_evidence(german, [english], 0.05)
+
+
 @pytest.mark.parametrize(
     ("scores", "by_heads", "sources", "weights"),
     [
