@@ -12,7 +12,10 @@ _QUESTION = re.compile(
     r"|will|would|should)(?![\w-])",
     re.IGNORECASE,
 )
-_REQUEST = re.compile(r"\W*(?:summari[sz]e|explain|describe|compare|outline|list|give|tell)\s(?!of\b)", re.IGNORECASE)
+_REQUEST = re.compile(
+    r"^\W*(?:please )?(?:summari[sz]e|explain|describe|compare|outline|list|give|tell) (?!of )(?:me )?(?:about )?",
+    re.IGNORECASE,
+)
 _SOURCE = r"the (?:given |provided )?(?:document|text|article|passage)s?\b(?: above| provided)?"
 _TOLD = r"(?:\w+ly )?(?:say|said|mention|state|specif|provide|give|contain|include|discuss|indicate|address)"
 _REFUSAL = re.compile(
@@ -51,4 +54,5 @@ def yes_or_no_request(question: str) -> str:
     """Asks whether the document has an answer."""
     if is_question(question):
         return f'Does the document above give the answer to the question "{question}" Reply Yes or No.'
-    return f'Does the document above say anything about "{question}"? Reply Yes or No.'
+    topic = _REQUEST.sub("", question).rstrip(".")  # no document says anything about "Explain"
+    return f'Does the document above say anything about "{topic}"? Reply Yes or No.'

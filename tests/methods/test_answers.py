@@ -13,8 +13,8 @@ from faithsum_fast.methods.base import MethodContext
 from faithsum_fast.methods.settings import Settings
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.chat import ChatEncoder
-from faithsum_fast.text.limits import count_words
-from faithsum_fast.text.questions import is_question, is_refusal
+from faithsum_fast.text.limits import Length, count_words
+from faithsum_fast.text.questions import answer_request, is_question, is_refusal, yes_or_no_request
 from faithsum_fast.text.sentences import Document
 from tests.support import DOCUMENTS, opening, prepare, recorded_steps
 
@@ -139,6 +139,13 @@ def test_a_document_that_fits_leaves_room_for_the_trial(llama, tokenizer):
 def test_questions_are_told_from_topics():
     assert all(map(is_question, ["Who won?", "who won", "Is it over", "谁赢了？", "¿Quién ganó?"]))
     assert not any(map(is_question, ["the budget", "Whole foods", "Do-it-yourself shops", "Explain the delay."]))
+
+
+def test_a_request_is_decided_by_its_topic_and_asked_as_it_stands():
+    request = "Tell me about the delay."
+    assert yes_or_no_request(request) == yes_or_no_request("the delay")
+    assert answer_request(request, Length(3)).endswith(f"Question: {request}")
+    assert answer_request("List of names", Length(3)).endswith("say about List of names?")
 
 
 def test_refusals_are_told_from_answers():
