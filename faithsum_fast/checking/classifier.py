@@ -10,6 +10,7 @@ import torch
 
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.models.classifiers import BartClassifier, PaddedClassifier, most_tokens_of, reads_segments
+from faithsum_fast.models.deberta import DebertaClassifier
 from faithsum_fast.models.disk_cache import DiskCache
 from faithsum_fast.models.loading import choose_device, choose_dtype, load_tokenizer, load_weights, loading
 from faithsum_fast.models.pretrained import checkpoint_weights
@@ -24,7 +25,7 @@ class PairClassifier:
     """Owns a sequence classifier and its tokenizer, and batches the pairs that it is given."""
 
     def __init__(self, name: str, model: Any, tokenizer: Any, quantize: str | None = None) -> None:
-        """`model` is a BartClassifier, or a transformers model, which is taken over."""
+        """`model` is one of our classifiers, or a transformers model, which is taken over."""
         config = model.config
         self.name, self.tokenizer = name, tokenizer
         self.labels: list[str] = [config.id2label[index] for index in range(config.num_labels)]
@@ -33,13 +34,13 @@ class PairClassifier:
         self._segments = reads_segments(config) or None
         self._batch_tokens = BATCH_TOKENS[model.device.type]
         self.batch_bytes = 4 * self._batch_tokens * (16 * config.hidden_size + self.most_tokens)
-        if not isinstance(model, BartClassifier):
+        if not isinstance(model, BartClassifier | DebertaClassifier):
             is_bart = config.model_type == "bart"
             model = (
                 BartClassifier.from_module(model, quantize) if is_bart else PaddedClassifier(model, tokenizer, quantize)
             )
         self._classify, self.weight_bytes = model, model.weight_bytes
-        self.deterministic = isinstance(model, BartClassifier)  # the others are padded, and attend in torch
+        self.deterministic = isinstance(model, BartClassifier)  # the others attend in torch
 
     @classmethod
     def load(
@@ -49,17 +50,18 @@ class PairClassifier:
         device: Any = None,
         quantize: str | None = None,
     ) -> "PairClassifier":
-        """`dtype` applies to BART, whose sums our kernels keep in fp32. Other models run in float32."""
+        """`dtype` applies to BART and DeBERTa-v3, whose sums our kernels keep in fp32. Other models run in float32."""
         import transformers
 
         name, device = os.fspath(name), choose_device(device)
         dtype, snapshot = choose_dtype(dtype, device), Snapshot(name)
         with loading(name):
             config = transformers.AutoConfig.from_pretrained(name, revision=snapshot.commit, trust_remote_code=False)
-        if config.model_type == "bart":
-            layout = BartClassifier.layout(config)
+        if config.model_type == "bart" or DebertaClassifier.runs(config):
+            kind = BartClassifier if config.model_type == "bart" else DebertaClassifier
+            layout = kind.layout(config)
             weights, _ = checkpoint_weights(snapshot, DiskCache(snapshot), config, layout, dtype, device, quantize)
-            model = BartClassifier(config, weights)
+            model = kind(config, weights)
         else:
             auto_class = transformers.AutoModelForSequenceClassification
             model = load_weights(auto_class, name, torch.float32, snapshot.commit).to(device)
