@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from faithsum_fast.results.summary import SUPPORTED, Summary
 
+UNSURE = 0.3, 0.7  # from the first of these to the second, the checker is wrong too often to give a verdict
+NO_SOURCES = "no source sentence found"
+
 
 @dataclass(frozen=True)
 class Claim:
@@ -12,22 +15,24 @@ class Claim:
     sources: Sequence[int] = ()
     support: float | None = None
     missing: Sequence[Sequence[int]] = ()
+    cited: bool = False  # whether sources were looked for
 
     @property
-    def unsupported(self) -> bool:
-        return self.support is not None and self.support < SUPPORTED
+    def kind(self) -> str:
+        if self.support is None:
+            return "unchecked"
+        return "unsupported" if self.support < UNSURE[0] else "unsure" if self.support < UNSURE[1] else "supported"
 
     @property
     def flagged(self) -> bool:
-        return self.unsupported or bool(self.missing)
+        return self.kind == "unsupported" or bool(self.missing)
 
     @property
     def verdict(self) -> str:
         if self.support is None:
             return "not checked"
-        if self.unsupported:
-            return f"unsupported {min(self.support, SUPPORTED - 0.01):.2f}"  # never rounded up to the threshold
-        return f"supported {self.support:.2f}"
+        above = (cut - 0.01 for cut in (*UNSURE, SUPPORTED) if self.support < cut)  # never rounded up to a threshold
+        return f"{self.kind} {min([self.support, *above]):.2f}"
 
 
 def claims_of(result: Summary) -> list[Claim]:
@@ -37,6 +42,7 @@ def claims_of(result: Summary) -> list[Claim]:
         start, end = citation["span"]
         if summary[done:start].strip():
             claims.append(Claim((done, start)))
-        claims.append(Claim((start, end), citation["sources"], citation.get("support"), citation.get("missing") or ()))
+        missing = citation.get("missing") or ()
+        claims.append(Claim((start, end), citation["sources"], citation.get("support"), missing, cited=True))
         done = end
     return [*claims, Claim((done, len(summary)))] if summary[done:].strip() else claims

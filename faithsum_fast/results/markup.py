@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
-from faithsum_fast.results.claims import Claim, claims_of
+from faithsum_fast.results.claims import NO_SOURCES, Claim, claims_of
 from faithsum_fast.results.copied import copied_phrases
 from faithsum_fast.results.locations import location_label
 from faithsum_fast.results.summary import Summary, source_of
@@ -27,13 +27,12 @@ def article(result: Summary, name: str) -> str:
     claims = claims_of(result)
     flags = ["failed"] if result.error is not None else _flags(claims)
     settings = (result.settings.get(key) for key in ("model", "method", "attribution", "checker"))
-    checked = any(claim.support is not None for claim in claims)
-    passed = checked and not flags and all(claim.support is not None for claim in claims)
+    passed = not flags and {claim.kind for claim in claims} == {"supported"}
     return "".join(
         [
             f'<article class="fs-result" id="{name}"><header class="fs-head">',
             f'<h2 class="fs-id" dir="auto">{_escaped(result.id)}</h2>',
-            *(f' <strong class="fs-flag">{flag}</strong>' for flag in flags),
+            *(f' <strong class="fs-flag{" fs-doubt" * flag.endswith("unsure")}">{flag}</strong>' for flag in flags),
             ' <span class="fs-passed">every sentence supported</span>' * passed,
             f'<p class="fs-settings">{" · ".join(_escaped(value) for value in settings if value)}</p></header>',
             *(f'<p class="fs-note"><b>Note:</b> {_escaped(warning)}</p>' for warning in result.warnings),
@@ -47,7 +46,8 @@ def article(result: Summary, name: str) -> str:
 
 def _flags(claims: Sequence[Claim]) -> list[str]:
     counts = {
-        "unsupported": sum(claim.unsupported for claim in claims),
+        "unsupported": sum(claim.kind == "unsupported" for claim in claims),
+        "unsure": sum(claim.kind == "unsure" for claim in claims),
         "not in the document": sum(len(claim.missing) for claim in claims),
     }
     return [f"{count} {what}" for what, count in counts.items() if count]
@@ -78,14 +78,15 @@ def _number(index: int, label: str) -> str:
 
 def _claim(summary: str, claim: Claim, marks: Sequence[Mark], linked: Linked, name: str) -> str:
     text = _marked(summary, claim.span, [*marks, *((span, _MISSING) for span in claim.missing)])
-    kind = "unchecked" if claim.support is None else "unsupported" if claim.unsupported else "supported"
-    tag = "strong" if claim.unsupported else "span"
+    tag = "strong" if claim.kind == "unsupported" else "span"
+    mood = " fs-flagged" if claim.flagged else " fs-doubted" * (claim.kind == "unsure")
+    label = "sources" if claim.sources else NO_SOURCES if claim.cited else "no sources"
     missing = ", ".join(f"<bdi>{_marked(summary, span, ())}</bdi>" for span in claim.missing)
     return (
-        f'<li class="fs-claim{" fs-flagged" * claim.flagged}" tabindex="0"><p class="fs-text" dir="auto">{text}</p>'
-        f'<p class="fs-facts"><{tag} class="fs-{kind}">{claim.verdict}</{tag}> '
+        f'<li class="fs-claim{mood}" tabindex="0"><p class="fs-text" dir="auto">{text}</p>'
+        f'<p class="fs-facts"><{tag} class="fs-{claim.kind}">{claim.verdict}</{tag}> '
         + f'<strong class="fs-lacks">not in the document: {missing}</strong> ' * bool(missing)
-        + f"{_links('sources' if claim.sources else 'no sources', claim.sources, linked, name)}</p></li>"
+        + f"{_links(label, claim.sources, linked, name)}</p></li>"
     )
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from faithsum_fast.results.claims import claims_of
+from faithsum_fast.results.claims import NO_SOURCES, claims_of
 from faithsum_fast.results.locations import location_label
 from faithsum_fast.results.summary import Summary
 
@@ -17,9 +17,11 @@ def as_text(result: Summary, with_heading: bool) -> str:
         lines.append(str(result)[slice(*claim.span)])
         if claim.support is not None:
             missing = ", ".join(str(result)[start:end] for start, end in claim.missing)
-            verdict = claim.verdict.upper() if claim.unsupported else claim.verdict
+            verdict = claim.verdict.upper() if claim.kind == "unsupported" else claim.verdict
             lines.append(f"  {verdict}; not in the document: {missing}" if missing else f"  {verdict}")
         lines += [_source(result, index) for index in claim.sources]
+        if claim.cited and not claim.sources:
+            lines.append(f"  ({NO_SOURCES})")
     if result.quotes or result.key_sentences:
         lines += ["", "Key sentences:"]
         lines += [_source(result, index) for index in result.key_sentences or ()]

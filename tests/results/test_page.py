@@ -24,7 +24,7 @@ def result_of(document=SOURCE, summary=WRITTEN, sources=([0], [1, 2]), name="a",
 def checked(name="a"):
     result = result_of(name=name)
     result.citations[0].update(support=0.98, missing=[])
-    result.citations[1].update(support=0.499, missing=[[28, 32]])
+    result.citations[1].update(support=0.299, missing=[[28, 32]])
     return result
 
 
@@ -84,12 +84,31 @@ def test_choosing_a_sentence_lights_its_evidence(page, show):
 def test_unsupported_sentences_stand_out(page, show):
     show(checked())
     assert texts(page, ".fs-flagged .fs-text") == ["Nine ferries sank."] and texts(page, ".fs-missing") == ["Nine"]
-    assert texts(page, ".fs-unsupported") == ["unsupported 0.49"] and texts(page, ".fs-supported") == ["supported 0.98"]
+    assert texts(page, ".fs-unsupported") == ["unsupported 0.29"] and texts(page, ".fs-supported") == ["supported 0.98"]
     assert as_text(checked(), with_heading=False).splitlines()[3:6] == [
         "Nine ferries sank.",
-        "  UNSUPPORTED 0.49; not in the document: Nine",
+        "  UNSUPPORTED 0.29; not in the document: Nine",
         "  [1] Two ferries were cancelled.",
     ]
+
+
+@pytest.mark.parametrize(("support", "shown"), [(0.3, "unsure 0.30"), (0.499, "unsure 0.49"), (0.699, "unsure 0.69")])
+def test_a_middling_sentence_is_unsure(page, show, support, shown):
+    result = checked()
+    result.citations[1].update(support=support, missing=[])
+    show(result)
+    assert texts(page, ".fs-doubted .fs-unsure") == [shown] and texts(page, ".fs-flag") == ["1 unsure"]
+    assert not texts(page, ".fs-passed") and not texts(page, ".fs-flagged")
+    assert f"  {shown}" in as_text(result, with_heading=False).splitlines()
+
+
+def test_a_sentence_without_sources_says_so(page, show):
+    result = result_of(sources=([0], []))
+    show(result)
+    assert texts(page, ".fs-links") == ["sources 0", "no source sentence found"]
+    assert as_text(result, with_heading=False).splitlines()[2:] == ["Nine ferries sank.", "  (no source sentence found)"]
+    result.citations = None
+    assert as_text(result, with_heading=False) == WRITTEN
 
 
 def test_proms_copied_phrases_show_on_both_sides(page, show):
