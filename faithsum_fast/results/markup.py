@@ -11,7 +11,7 @@ from itertools import pairwise
 from faithsum_fast.results.claims import NO_SOURCES, Claim, claims_of
 from faithsum_fast.results.copied import copied_phrases
 from faithsum_fast.results.locations import location_label
-from faithsum_fast.results.summary import Summary, source_of
+from faithsum_fast.results.summary import Summary, question_of, source_of
 
 _UNSHOWABLE = re.compile("[\x00-\x08\x0e-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff]")
 _LINE_BREAK = re.compile("[\n\r\x0b\x0c\x85\u2028\u2029]")
@@ -62,10 +62,12 @@ def _panes(result: Summary, claims: Sequence[Claim], name: str) -> str:
     items = [_claim(summary, claim, [(own, _COPIED) for own, _ in copied], linked, name) for claim in claims]
     if keys:
         items.append(f'<li class="fs-claim fs-keys" tabindex="0">{_links("Key sentences", keys, linked, name)}</li>')
-    source = _source(document, spans, linked, [(theirs, _COPIED) for _, theirs in copied], name)
+    source = _source(result, linked, [(theirs, _COPIED) for _, theirs in copied], name)
+    question = question_of(result)
+    asked = f'<p class="fs-question" dir="auto"><b>Question:</b> {_escaped(question)}</p>' if question else ""
     legend = f' <span class="fs-legend">{_COPIED.format("copied from the source")}</span>' * bool(copied)
     return (
-        f'<div class="fs-panes"><section class="fs-pane"><h3 class="fs-title">Summary{legend}</h3>'
+        f'<div class="fs-panes"><section class="fs-pane"><h3 class="fs-title">Summary{legend}</h3>{asked}'
         f'<ul class="fs-claims">{"".join(items)}</ul></section>'
         f'<section class="fs-pane"><h3 class="fs-title">Source</h3>'
         f'<div class="fs-source" tabindex="0" role="region" aria-label="Source">{source}</div></section></div>'
@@ -95,12 +97,16 @@ def _links(label: str, sources: Sequence[int], linked: Linked, name: str) -> str
     return f'<span class="fs-links">{label}{"".join(links)}</span>'
 
 
-def _source(document: str, spans: Sequence[Sequence[int]], linked: Linked, marks: Sequence[Mark], name: str) -> str:
+def _source(result: Summary, linked: Linked, marks: Sequence[Mark], name: str) -> str:
     """Only the sentences that are linked to get an element, which keeps a long document light."""
-    parts, done, paragraph_start = [], 0, 0
-    for index, (start, end) in enumerate(spans):
+    document, parts, done, paragraph_start = source_of(result), [], 0, 0
+    members = [None, *(location.get("document") for location in result.locations or ())]
+    for index, (start, end) in enumerate(result.spans or ()):
+        if headed := result.source is not None and members[index + 1] != members[index]:
+            parts.append('</p><p class="fs-heading" dir="auto">')
         parts.append(_marked(document, (done, start), marks))
-        if index and (_LINE_BREAK.search(document, done, start) or start - paragraph_start > _LONGEST_PARAGRAPH):
+        too_long = start - paragraph_start > _LONGEST_PARAGRAPH
+        if headed or (index and (too_long or _LINE_BREAK.search(document, done, start))):
             parts.append('</p><p dir="auto">')
             paragraph_start = start
         text, done = _marked(document, (start, end), marks), end

@@ -165,3 +165,12 @@ def test_sources_show_their_locations(page, show):
         "  [1] (1:02:05, <i>Chair) Two ferries were cancelled.",
         "  [2] It reopened on Sunday.",
     ]
+
+
+def test_a_question_and_the_headings_of_several_documents_show(page, show):
+    source, locations = "<A>\nIt fell. It broke.\n\nB\nIt rose.", [{"document": name} for name in "aab"]
+    result = result_of(source=source, locations=locations)
+    result.spans, result.settings["question"] = [[4, 12], [13, 22], [26, 34]], "Who <b>fell?"
+    show(result)
+    assert [text.strip() for text in texts(page, ".fs-heading")] == ["<A>", "B"]
+    assert texts(page, ".fs-question") == ["Question: Who <b>fell?"]
