@@ -3,60 +3,72 @@
 python -m benchmarks.quality.support_check --help
 """
 
-import argparse
-import json
-import os
-import zlib
-from pathlib import Path
-
 import numpy as np
+from scipy.stats import binomtest
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.harness.intervals import RESAMPLES
-from faithsum_fast import Summarizer
-from faithsum_fast.methods.settings import DEFAULT_CHECKER
+from benchmarks.quality.support_data import PAIRS, Row, parser_for, rows_of, verdicts_on
+from faithsum_fast.results.claims import UNSURE
 from faithsum_fast.results.summary import SUPPORTED
-
-
-def is_for_tuning(row: dict[str, str]) -> bool:
-    """A quarter of the CLIFF and QAGS documents, each with all its summaries."""
-    return row["source"] != "faithbench" and zlib.crc32(row["document"].encode()) % 4 == 0
 
 
 def balanced_accuracy(labels: np.ndarray, lowest: np.ndarray) -> float:
     return 50 * float((lowest[labels == 1] >= SUPPORTED).mean() + (lowest[labels == 0] < SUPPORTED).mean())
 
 
+def resampled_accuracy(
+    rows: list[Row], labels: np.ndarray, lowest: np.ndarray, own: np.ndarray, seed: int
+) -> np.ndarray:
+    """Documents are resampled, each with all its summaries."""
+    documents: dict[str, list[int]] = {}
+    for index in own:
+        documents.setdefault(rows[index]["document"], []).append(index)
+    groups = list(documents.values())
+    draws = np.random.default_rng(seed).integers(len(groups), size=(RESAMPLES, len(groups)))
+    chosen = (np.concatenate([groups[index] for index in draw]) for draw in draws)
+    return np.array([balanced_accuracy(labels[each], lowest[each]) for each in chosen])
+
+
+def share(hits: np.ndarray) -> str:
+    if not len(hits):
+        return "none"
+    low, high = binomtest(int(hits.sum()), len(hits)).proportion_ci(method="wilson")
+    return f"{hits.sum()} of {len(hits)}, {100 * hits.mean():.0f}% ({100 * low:.0f} to {100 * high:.0f})"
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "data", type=Path, help="JSON Lines with `document`, `summary`, `source` and `label`, 1 if true"
-    )
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="it finds the citations")
-    parser.add_argument("--checker", default=DEFAULT_CHECKER)
+    parser = parser_for(__doc__)
     parser.add_argument("--tuning", action="store_true", help="take the rows for tuning, and not the others")
-    parser.add_argument("--keep", type=Path, help="write the results here, after those of a stopped run")
     args = parser.parse_args()
 
-    rows = [row for row in map(json.loads, args.data.read_bytes().splitlines()) if is_for_tuning(row) == args.tuning]
-    with (args.keep or Path(os.devnull)).open("a+") as kept:
-        kept.seek(0)
-        results = [json.loads(line) for line in kept]
-        for result in Summarizer.from_pretrained(args.model).cite(
-            rows[len(results) :], check=True, checker=args.checker
-        ):
-            results.append(result.to_dict())
-            print(json.dumps(results[-1]), file=kept, flush=True)
-    lowest = np.array([min(citation["support"] for citation in result["citations"]) for result in results])
+    results = verdicts_on(rows := rows_of(args, args.tuning), args)
+    lowest = np.array([min(result["support"]) for result in results])
     labels, sources = (np.array([row[name] for row in rows]) for name in ("label", "source"))
-    groups = {"CLIFF and QAGS": sources != "faithbench"} | {name: sources == name for name in sorted(set(sources))}
-    print("| Rows | Count | Balanced accuracy | AUC |")
-    for name, chosen in groups.items():
-        own = np.flatnonzero(chosen)
-        resampled = np.random.default_rng(0).choice(own, (RESAMPLES, len(own)))
-        low, high = np.nanpercentile([balanced_accuracy(labels[each], lowest[each]) for each in resampled], [2.5, 97.5])
+    figures = {}
+    for seed, name in enumerate(sorted(set(sources))):
+        own = np.flatnonzero(sources == name)
         accuracy, area = balanced_accuracy(labels[own], lowest[own]), 100 * roc_auc_score(labels[own], lowest[own])
-        print(f"| {name} | {len(own)} | {accuracy:.1f} ({low:.1f} to {high:.1f}) | {area:.1f} |")
+        figures[name] = np.array([len(own), accuracy, area, *resampled_accuracy(rows, labels, lowest, own, seed)])
+    if main_sets := [name for name in figures if name not in ("faithbench", PAIRS)]:
+        figures["mean of CLIFF and QAGS"] = np.mean([figures[name] for name in main_sets], 0)
+        figures["mean of CLIFF and QAGS"][0] *= len(main_sets)
+    print("| Rows | Count | Balanced accuracy | AUC |")
+    for name, (count, accuracy, area, *resampled) in figures.items():
+        low, high = np.nanpercentile(resampled, [2.5, 97.5])
+        print(f"| {name} | {count:.0f} | {accuracy:.1f} ({low:.1f} to {high:.1f}) | {area:.1f} |")
+
+    print("\n| Kind of pair | True ones that pass | False ones caught |")
+    kinds, right = np.array([row.get("kind", "") for row in rows]), (lowest >= SUPPORTED) == labels
+    for kind in ("", *sorted(set(kinds) - {""})):
+        chosen = (sources == PAIRS) & ((kinds == kind) | (not kind))
+        print(f"| {kind or 'all'} | {share(right[chosen & (labels == 1)])} | {share(right[chosen & (labels == 0)])} |")
+
+    print("\n| Worst sentence, in CLIFF and QAGS | Faithful summaries |")
+    for band, name in enumerate(("unsupported", "unsure", "supported")):
+        print(f"| {name} | {share(labels[np.isin(sources, main_sets) & (np.digitize(lowest, UNSURE) == band)])} |")
+    seconds = sum(result["seconds"] for result in results) / sum(len(result["support"]) for result in results)
+    print(f"\nThe checker took {seconds:.2f} CPU seconds a sentence.")
 
 
 if __name__ == "__main__":

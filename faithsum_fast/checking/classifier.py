@@ -2,14 +2,15 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from faithsum_fast.errors import FaithsumError
-from faithsum_fast.models.classifiers import BartClassifier, PaddedClassifier, most_tokens_of, reads_segments
+from faithsum_fast.models.classifiers import BartClassifier, Inputs, PaddedClassifier, most_tokens_of, reads_segments
 from faithsum_fast.models.deberta import DebertaClassifier
 from faithsum_fast.models.disk_cache import DiskCache
 from faithsum_fast.models.loading import choose_device, choose_dtype, load_tokenizer, load_weights, loading
@@ -84,9 +85,8 @@ class PairClassifier:
         """[pairs, labels]. Of a pair that is too long, the longer text is trimmed first."""
         limit = min(most_tokens or self.most_tokens, self.most_tokens)
         distinct = list(dict.fromkeys(pairs))
-        found = np.zeros((len(distinct), len(self.labels)), np.float32)
         if not distinct:
-            return found
+            return np.zeros((0, len(self.labels)), np.float32)
         firsts, seconds = map(list, zip(*distinct, strict=True))
         encoded = self.tokenizer(
             firsts,
@@ -97,11 +97,19 @@ class PairClassifier:
             return_token_type_ids=self._segments,
         )
         inputs = [{name: rows[index] for name, rows in encoded.items()} for index in range(len(distinct))]
-        with torch.inference_mode(), BufferPool().in_use():
-            for batch in _batches([len(ids) for ids in encoded.input_ids], self._batch_tokens):
-                found[batch] = self._classify([inputs[index] for index in batch]).float().softmax(1).cpu().numpy()
+        found = by_batches(self._classify, inputs, self._batch_tokens)
         row_of = {pair: row for row, pair in enumerate(distinct)}
         return found[[row_of[pair] for pair in pairs]]
+
+
+def by_batches(classify: Callable[[Inputs], Tensor], inputs: Inputs, most_tokens: int) -> np.ndarray:
+    """Probabilities [inputs, labels], from a function that gives a batch's logits."""
+    rows: dict[int, np.ndarray] = {}
+    with torch.inference_mode(), BufferPool().in_use():
+        for batch in _batches([len(each["input_ids"]) for each in inputs], most_tokens):
+            found = classify([inputs[index] for index in batch]).float().softmax(1).cpu().numpy()
+            rows.update(zip(batch, found, strict=True))
+    return np.stack([rows[index] for index in range(len(inputs))])
 
 
 def _batches(lengths: Sequence[int], most_tokens: int) -> Iterator[list[int]]:

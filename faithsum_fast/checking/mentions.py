@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from faithsum_fast.checking.numbers import numbers_in, values_in
 from faithsum_fast.checking.words import plain
@@ -26,25 +26,40 @@ class Mentions:
 
     def missing(self, sentence: str, is_common: Callable[[str], bool]) -> tuple[list[Range], list[Range]]:
         """The numbers and the names. A capital marks a name, except on a first word that `is_common` in lower case."""
-        names: list[Range] = []
-        for start, end in self._missing_names(sentence, is_common):
-            if names and not sentence[names[-1][1] : start].strip():
-                start = names.pop()[0]
-            names.append((start, end))
         numbers = numbers_in(sentence, after_marker(sentence))
-        return [number.span for number in numbers if not number.is_among(self._values)], names
+        names = [span for span in _capitalised(sentence, is_common) if not self._has(sentence[slice(*span)])]
+        return [number.span for number in numbers if not number.is_among(self._values)], _runs(sentence, names)
 
-    def _missing_names(self, sentence: str, is_common: Callable[[str], bool]) -> Iterator[Range]:
-        for found in _WORD.finditer(sentence, start := after_marker(sentence)):
-            word, before = plain(found[0]), sentence[start : found.start()].rstrip()
-            if not found[0][0].isupper() or len(word) < 2 or word in _TITLES or self._has(word, found[0].isupper()):
-                continue
-            first = not any(map(str.isalpha, before)) or before[-1] in ':"“'
-            if not first or found[0].isupper() or not (is_common(word) or word.endswith(("ly", "ing", "ed"))):
-                yield found.span()
+    def has_any(self, name: str) -> bool:
+        return any(map(self._has, _WORD.findall(name)))
 
-    def _has(self, word: str, in_capitals: bool) -> bool:
+    def _has(self, written: str) -> bool:
+        word = plain(written)
         forms = {word, *(word + end for end in _ENDINGS), *(word.removesuffix(end) for end in _ENDINGS)}
         if forms & self._words or (len(word) >= STEM and word[:STEM] in self._stems):
             return True
-        return in_capitals and word in self._initials
+        return written.isupper() and word in self._initials
+
+
+def names_in(sentence: str, is_common: Callable[[str], bool]) -> list[Range]:
+    return _runs(sentence, _capitalised(sentence, is_common))
+
+
+def _capitalised(sentence: str, is_common: Callable[[str], bool]) -> Iterator[Range]:
+    for found in _WORD.finditer(sentence, start := after_marker(sentence)):
+        word, before = plain(found[0]), sentence[start : found.start()].rstrip()
+        if not found[0][0].isupper() or len(word) < 2 or word in _TITLES:
+            continue
+        first = not any(map(str.isalpha, before)) or before[-1] in ':"“'
+        if not first or found[0].isupper() or not (is_common(word) or word.endswith(("ly", "ing", "ed"))):
+            yield found.span()
+
+
+def _runs(sentence: str, words: Iterable[Range]) -> list[Range]:
+    """Neighbouring words as one name."""
+    names: list[Range] = []
+    for start, end in words:
+        if names and not sentence[names[-1][1] : start].strip():
+            start = names.pop()[0]
+        names.append((start, end))
+    return names

@@ -21,7 +21,7 @@ _SCALES = _LARGE | _SHORT | {"dozen": 12, "hundred": 100}
 # These give a document a number, but are too often something else to be flagged in a summary.
 _IMPLIED = _PLACES | dict.fromkeys(("both", "pair", "couple", "twice", "duo"), 2)
 _IMPLIED |= {"a": 1, "an": 1, "trio": 3, "decade": 10, "dozen": 12, "half": 50, "hundred": 100, "thousand": 1000}
-NEAR = Decimal("0.1")  # the share by which "about" or "more than" may miss
+ABOUT, BEYOND = Decimal("0.1"), Decimal("0.25")  # the shares by which "about" and "more than" may miss
 
 _DIGIT = "|".join([*_SMALL.split()[1:10], *_ORDINALS.split()[:9]])
 _TO_99 = rf"(?:(?:{'|'.join(_TENS.split())})(?:[-\s](?:{_DIGIT})\b)?|{'|'.join(_UNITS)})\b"
@@ -84,9 +84,11 @@ def _numbers(text: str, start: int) -> Iterator[Number]:
         if scale == 1 and following and _RANGE.fullmatch(text, found.end(), following.start()):
             values.add(value * _read(following)[1])
         number = Number(found.span(), frozenset(values))
-        # Only a round number is an estimate: "over 2016" and "about 37" are not.
-        if (hedge := _HEDGE.search(before)) and (value * scale % 10 == 0 if value < 10**15 else False):
-            number = number._replace(low=1 - NEAR * (not hedge["above"]), high=1 + NEAR * (not hedge["below"]))
+        # Only a round number is an estimate: "around 2010" and "about 37" are not.
+        if (hedge := _HEDGE.search(before)) and value * scale < 10**20 and value * scale % 10 == 0:
+            below, above = (0, BEYOND) if hedge["above"] else (BEYOND, 0) if hedge["below"] else (ABOUT, ABOUT)
+            is_year = 1500 < value * scale < 2100 and found[0].isdigit()
+            number = number if is_year else number._replace(low=number.low - below, high=number.high + above)
         yield number
 
 
@@ -97,7 +99,7 @@ def _read(found: re.Match[str]) -> tuple[Decimal, int]:
     digits = found["clock"] or found["digits"] or found["grouped"].replace(".", "")
     scale = 1
     for word in re.findall(r"\w+", (found["scales"] or "").casefold()):
-        scale *= _SCALES[word]
+        scale *= _SCALES.get(word, 1)
     return Decimal(re.sub(r"[,\s]", "", digits)), scale
 
 

@@ -1,74 +1,58 @@
-"""Scores a sentence by an entailment model that reads its likeliest evidence."""
+"""Scores a sentence by entailment models that read its likeliest evidence, and by signs of a moved fact."""
 
+import json
+import math
 import os
+import re
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple
+from importlib.resources import files
+from statistics import fmean
+from typing import Any
 
 import torch
 
-from faithsum_fast.checking.classifier import PairClassifier
+from faithsum_fast.checking import moved
+from faithsum_fast.checking.claims import Claim, Signals, Verdict
+from faithsum_fast.checking.entailment import CERTAIN, entailment_verdicts
 from faithsum_fast.checking.mentions import Mentions
-from faithsum_fast.text.overlap import Overlap, ranked, words_of
-from faithsum_fast.text.sentences import Document, Range, after_marker
+from faithsum_fast.checking.premises import Premises
+from faithsum_fast.checking.readers import Reader, Readers, load_reader, models_in
+from faithsum_fast.text.sentences import Document
 
-EVIDENCE_SENTENCES = 4
-CITED_SENTENCES = 2
-CERTAIN = 0.98  # once a premise entails the claim with this probability, no other is read
-SURE = 0.9  # a sentence with less support is repaired, since below this the checker often passes a false one
-DOUBT = 4  # divides the odds of entailment, since the best of several premises overstates them
-WRONG_NUMBER = 0.4  # scales the support of a sentence with a number that the document lacks, to under a half
-
-
-class Claim(NamedTuple):
-    """A summary's sentence, and the document that should support it."""
-
-    text: str
-    document: Document
-    cited: Sequence[int] = ()  # the source sentences that it cites, best first
-
-    @property
-    def statement(self) -> str:
-        return self.text[after_marker(self.text) :]
-
-
-class Verdict(NamedTuple):
-    support: float
-    missing: list[Range]  # where the claim has a name or a number that the document lacks
-    evidence: list[int]  # the source sentences of the longest premise, best first
-    cut: bool  # whether the claim and its best sentence were too long for the model
-    entailment: float = 0.0  # the model's highest probability, before DOUBT and WRONG_NUMBER
+# For each rule, the support from which a false sentence is rare. `verified` repairs a sentence with less.
+SURE = {"combined": 0.7, "entailment": 0.9}
+PREMISES = ((1, 0), (3, 0), (5, 2))  # the sentences in each, and how many of those are cited ones
+WRONG_NUMBER = 0.25  # scales the support of a sentence with a number that the document lacks
+WEIGHTS = files("faithsum_fast") / "data" / "support.json"  # benchmarks/quality/support_fit.py writes it
 
 
 class _Source:
     """A document, indexed once for all its claims."""
 
     def __init__(self, document: Document) -> None:
-        self.sentences = document.sentences
-        self.overlap, self.mentions = Overlap(self.sentences), Mentions(document.text)
+        self.premises, self.mentions = Premises(document), Mentions(document.text)
+        self._text = document.text.casefold()
 
-    def evidence(self, claim: Claim) -> list[int]:
-        """The cited sentences, then those with most of the words that are still not covered, then the most alike."""
-        chosen, words = list(claim.cited[:CITED_SENTENCES]), words_of(claim.statement)
-        alike = self.overlap.scores(words)
-        while len(chosen) < min(EVIDENCE_SENTENCES, len(self.sentences)):
-            new = self.overlap.scores(words.difference(*(words_of(self.sentences[index]) for index in chosen)))
-            gains = [gain + 0.25 * score for gain, score in zip(new, alike, strict=True)]
-            chosen.append(next(index for index in ranked(gains) if index not in chosen))
-        return chosen
+    def respelt(self, statement: str) -> str:
+        """Closes up "re - signed" and "£ 5", as tokenised summaries have them, where the document does."""
 
-    def premise(self, evidence: Sequence[int]) -> str:
-        return " ".join(self.sentences[index] for index in sorted(evidence))
+        def closed(found: re.Match[str]) -> str:
+            tight = found[0].replace(" ", "")
+            return tight if (tight + found[1]).casefold() in self._text else found[0]
+
+        return re.sub(r"(?:\b\w+ ?-|[$£€]) (?=(\w+))", closed, statement)
 
 
 class Checker:
-    """Owns an entailment model, and judges batches of claims with it. It keeps nothing about a document."""
+    """Owns the models, and judges batches of claims with them. It keeps nothing about a document."""
 
-    def __init__(self, classifier: PairClassifier) -> None:
-        self._classifier, self._entailment = classifier, classifier.index_of("entail")
-        self._is_common = lru_cache(4096)(lambda word: len(classifier.tokenizer.tokenize(f" {word}")) == 1)
-        self.sizes = {"checker's weights": classifier.weight_bytes, "checker's batch": classifier.batch_bytes}
-        self.deterministic = classifier.deterministic
+    def __init__(self, *readers: Reader) -> None:
+        self._readers, self._weights = Readers(readers), json.loads(WEIGHTS.read_text("utf-8"))
+        self.sizes = {
+            "checker's weights": sum(reader.weight_bytes for reader in readers),
+            "checker's batch": max(reader.batch_bytes for reader in readers),
+        }
+        self.deterministic = all(reader.deterministic for reader in readers)
 
     @classmethod
     def load(
@@ -78,35 +62,49 @@ class Checker:
         device: Any = None,
         quantize: str | None = None,
     ) -> "Checker":
-        return cls(PairClassifier.load(name, dtype, device, quantize))
+        return cls(*(load_reader(each, dtype, device, quantize) for each in models_in(name)))
 
-    def verdicts(self, claims: Sequence[Claim], enough: float = CERTAIN) -> list[Verdict]:
-        """Tries up to three premises a claim, since extra sentences can distract the model from an exact match."""
+    def verdicts(self, claims: Sequence[Claim]) -> list[Verdict]:
+        """A claim is read against several premises, since one sentence may lack a part of it and five may distract."""
         sources = {key: _Source(each) for key, each in {id(c.document): c.document for c in claims}.items()}
-        pairs, verdicts = [], []
+        pairs, drafts = [], []
         for claim in claims:
             source = sources[id(claim.document)]
-            alike = source.evidence(claim._replace(cited=()))
-            fitted = [self._fitted(source, own, claim) for own in (alike[:2], alike[:1], source.evidence(claim))]
-            pairs.append([(source.premise(evidence), claim.statement) for evidence, _ in fitted])
-            numbers, names = source.mentions.missing(claim.text, self._is_common)
-            cut = any(cut for _, cut in fitted)
-            verdicts.append(Verdict(WRONG_NUMBER if numbers else 1.0, sorted(numbers + names), fitted[-1][0], cut))
-        best = self._entailments([own[0] for own in pairs])
-        more = [(i, pair) for i, own in enumerate(pairs) if best[i] < enough for pair in own[1:] if pair != own[0]]
-        for (index, _), entailment in zip(more, self._entailments([pair for _, pair in more]), strict=True):
-            best[index] = max(best[index], entailment)
-        return [
-            each._replace(support=each.support * p / (p + DOUBT * (1 - p)), entailment=p)
-            for each, p in zip(verdicts, best, strict=True)
-        ]
+            statement, premises = source.respelt(claim.statement), source.premises
+            chosen = [premises.evidence(statement, count, claim.cited[:cited]) for count, cited in PREMISES]
+            fitted = [self._readers.fitted(premises.text, premises.with_context(own), statement) for own in chosen]
+            pairs += [(premises.text(evidence), statement) for evidence, _ in fitted]
+            drafts.append((claim, source, statement, chosen[-1], any(cut for _, cut in fitted)))
+        log_odds, count = self._readers.log_odds(pairs), len(PREMISES)
+        verdicts = [self._verdict(log_odds[n * count : (n + 1) * count], *each) for n, each in enumerate(drafts)]
+        return _passing_marks(claims, verdicts)
 
-    def _fitted(self, source: _Source, evidence: list[int], claim: Claim) -> tuple[list[int], bool]:
-        """As much of the evidence as the model can read, and whether even its first sentence is too much."""
-        model = self._classifier
-        while (cut := model.length(source.premise(evidence), claim.statement) > model.most_tokens) and evidence[1:]:
-            evidence = evidence[:-1]
-        return evidence, cut
+    def entailment_verdicts(self, claims: Sequence[Claim], enough: float = CERTAIN) -> list[Verdict]:
+        return _passing_marks(claims, entailment_verdicts(self._readers, claims, enough))
 
-    def _entailments(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
-        return self._classifier.probabilities(pairs)[:, self._entailment].tolist()
+    def _verdict(
+        self, log_odds: Sequence[float], claim: Claim, source: _Source, statement: str, evidence: list[int], cut: bool
+    ) -> Verdict:
+        signals = Signals(
+            max(log_odds),
+            fmean(log_odds),
+            moved.other_speaker(source.premises, statement),
+            moved.stray_name(source.premises, statement, self._readers.is_common),
+            moved.stray_number(source.premises, statement),
+        )
+        numbers, names = source.mentions.missing(claim.unmarked, self._readers.is_common)
+        total = self._weights["bias"] + sum(self._weights[name] * value for name, value in signals._asdict().items())
+        support = _logistic(total) * (WRONG_NUMBER if numbers else 1.0)
+        return Verdict(support, sorted(numbers + names), evidence, cut, _logistic(signals.best), signals)
+
+
+def _passing_marks(claims: Sequence[Claim], verdicts: Sequence[Verdict]) -> list[Verdict]:
+    """Citation marks that were split off as a sentence assert nothing."""
+    return [
+        verdict._replace(support=1.0, entailment=1.0) if claim.is_only_marks else verdict
+        for claim, verdict in zip(claims, verdicts, strict=True)
+    ]
+
+
+def _logistic(log_odds: float) -> float:
+    return 1 / (1 + math.exp(-log_odds))

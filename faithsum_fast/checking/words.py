@@ -23,7 +23,8 @@ def plain(word: str) -> str:
 
 @lru_cache(2**16)
 def stem(word: str) -> str:
-    return word.replace(",", "") if word[0].isdigit() else _ENDING.sub("", plain(word))[:STEM]
+    """A number stays one word."""
+    return word.replace(",", "").replace(".", "_") if word[0].isdigit() else _ENDING.sub("", plain(word))[:STEM]
 
 
 def tokens_of(text: str) -> list[str]:

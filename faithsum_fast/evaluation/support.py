@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
-from faithsum_fast.checking.support import Checker, Claim
+from faithsum_fast.checking.claims import Claim
+from faithsum_fast.checking.support import Checker
 from faithsum_fast.evaluation.base import Example, Options, Scorer, Values
 from faithsum_fast.results.summary import SUPPORTED
 from faithsum_fast.text.sentences import PUNKT, Document
@@ -14,9 +15,9 @@ def load(options: Options) -> Scorer:
 
     def score(examples: Sequence[Example]) -> Iterator[Values]:
         claims = [_claims(example) for example in examples]
-        verdicts = iter(checker.verdicts(list(chain(*claims)), enough=SUPPORTED))
+        verdicts = iter(checker.entailment_verdicts(list(chain(*claims)), enough=SUPPORTED))
         for own in claims:
-            # Entailment alone. `support` also penalises unknown numbers, a rule that `verified` optimises for.
+            # Bare entailment. `verified` optimises for the other signals of `support`, so they would flatter it.
             unsupported = sum(next(verdicts).entailment < SUPPORTED for _ in own)
             yield {"sentences": len(own), "unsupported_sentences": unsupported}
 

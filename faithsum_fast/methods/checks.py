@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from faithsum_fast.checking.support import Claim, Verdict
+from faithsum_fast.checking.claims import Claim, Verdict
 from faithsum_fast.engine.requests import Call, Recipe
 from faithsum_fast.methods.settings import Settings
 from faithsum_fast.results.summary import Summary
@@ -17,7 +17,7 @@ class Checks:
     """The checker's part of a recipe. It keeps nothing about a document."""
 
     def __init__(self, settings: Settings, context: "MethodContext") -> None:
-        self._checker = context.checker
+        self._checker, self._rule = context.checker, settings.checking
 
     def verdicts(
         self, document: Document, sentences: Sequence["Sentence"], known: dict[str, Verdict]
@@ -25,7 +25,8 @@ class Checks:
         """One for each sentence. `known` caches them by text, so that no sentence is checked twice."""
         assert self._checker is not None
         if new := {each.text: Claim(each.text, document, each.sources) for each in sentences if each.text not in known}:
-            (verdicts,) = yield [Call(self._checker.verdicts, list(new.values()))]
+            judge = self._checker.entailment_verdicts if self._rule == "entailment" else self._checker.verdicts
+            (verdicts,) = yield [Call(judge, list(new.values()))]
             known.update(zip(new, verdicts, strict=True))
         return [known[each.text] for each in sentences]
 

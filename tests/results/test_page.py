@@ -106,7 +106,10 @@ def test_a_sentence_without_sources_says_so(page, show):
     result = result_of(sources=([0], []))
     show(result)
     assert texts(page, ".fs-links") == ["sources 0", "no source sentence found"]
-    assert as_text(result, with_heading=False).splitlines()[2:] == ["Nine ferries sank.", "  (no source sentence found)"]
+    assert as_text(result, with_heading=False).splitlines()[2:] == [
+        "Nine ferries sank.",
+        "  (no source sentence found)",
+    ]
     result.citations = None
     assert as_text(result, with_heading=False) == WRITTEN
 
