@@ -50,8 +50,7 @@ class Signals(NamedTuple):
     best: float  # the highest log-odds of entailment over its premises
     mean: float
     other_speaker: float  # from 0 to 1: how much better its words fit a turn of someone whom it does not name
-    stray_name: float  # 1 if a name is not in the evidence for the rest of the claim
-    stray_number: float
+    stray_number: float  # 1 if a number is not in the evidence for the rest of the claim
 
 
 class Verdict(NamedTuple):

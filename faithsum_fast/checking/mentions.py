@@ -30,19 +30,12 @@ class Mentions:
         names = [span for span in _capitalised(sentence, is_common) if not self._has(sentence[slice(*span)])]
         return [number.span for number in numbers if not number.is_among(self._values)], _runs(sentence, names)
 
-    def has_any(self, name: str) -> bool:
-        return any(map(self._has, _WORD.findall(name)))
-
     def _has(self, written: str) -> bool:
         word = plain(written)
         forms = {word, *(word + end for end in _ENDINGS), *(word.removesuffix(end) for end in _ENDINGS)}
         if forms & self._words or (len(word) >= STEM and word[:STEM] in self._stems):
             return True
         return written.isupper() and word in self._initials
-
-
-def names_in(sentence: str, is_common: Callable[[str], bool]) -> list[Range]:
-    return _runs(sentence, _capitalised(sentence, is_common))
 
 
 def _capitalised(sentence: str, is_common: Callable[[str], bool]) -> Iterator[Range]:

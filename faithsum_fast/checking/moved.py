@@ -1,32 +1,24 @@
 """Signs that a fact has moved: every word is in the document, but not where the rest of the statement is."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 
-from faithsum_fast.checking.mentions import Mentions, names_in
 from faithsum_fast.checking.numbers import numbers_in, values_in
 from faithsum_fast.checking.premises import Premises
 from faithsum_fast.checking.words import stems_of
-from faithsum_fast.text.sentences import Range
 
 OWN_SENTENCES = 3
-MOST_MENTIONS = 12  # of a statement's names, and of its numbers; each costs a search of the document
-
-
-def stray_name(premises: Premises, statement: str, is_common: Callable[[str], bool]) -> bool:
-    """Whether the evidence for the rest of the statement has no word of one of its names."""
-    return any(
-        not Mentions(_evidence_without(premises, statement, span)).has_any(statement[slice(*span)])
-        for span in names_in(statement, is_common)[:MOST_MENTIONS]
-    )
+MOST_NUMBERS = 12  # of one statement; each costs a search of the document
 
 
 def stray_number(premises: Premises, statement: str) -> bool:
-    return any(
-        not number.is_among(values_in(_evidence_without(premises, statement, number.span)))
-        for number in numbers_in(statement)[:MOST_MENTIONS]
-    )
+    """Whether the evidence for the rest of the statement lacks one of its numbers."""
+    for number in numbers_in(statement)[:MOST_NUMBERS]:
+        rest = f"{statement[: number.span[0]]} {statement[number.span[1] :]}"
+        if not number.is_among(values_in(premises.text(premises.with_context(premises.evidence(rest, OWN_SENTENCES))))):
+            return True
+    return False
 
 
 def other_speaker(premises: Premises, statement: str) -> float:
@@ -41,11 +33,6 @@ def other_speaker(premises: Premises, statement: str) -> float:
         return bool(name & premises.stems[index]) or (reply is not None and premises.speakers[reply] in speakers)
 
     return 1 - max((score for index, score in enumerate(scores) if is_theirs(index)), default=0) / max(scores)
-
-
-def _evidence_without(premises: Premises, statement: str, span: Range) -> str:
-    rest = f"{statement[: span[0]]} {statement[span[1] :]}"
-    return premises.text(premises.with_context(premises.evidence(rest, OWN_SENTENCES)))
 
 
 def _first_speaker(statement: str, speakers: Sequence[str]) -> tuple[set[str], list[str]]:

@@ -31,7 +31,7 @@ _NUMBER = re.compile(
     rf"""
     (?P<clock> \d\d?(?=\.\d\d\s?[ap]\.?m\b) )
   | (?: (?P<grouped> \d{{1,3}}(?:\.\d{{3}}){{2,}} )
-      | (?P<digits> (?: \d{{1,2}}(?:,\d\d)+(?=,\d{{3}}) | \d+ )
+      | (?P<digits> (?: \d{{1,2}}(?:,\d\d)+(?=,\d{{3}}) | \d{{1,60}} )
                     (?: (?:[,\xa0\u2009\u202f]|,?[ ](?=0))\d{{3}}(?!\d) )* (?:\.\d+)? ) )
     (?P<scales> (?:[-\s]?(?:hundred\b|dozen\b|{_BIG})){{1,2}} | [ ]?(?:{"|".join(_SHORT)})\b )?
   | \b(?P<words>
@@ -72,6 +72,11 @@ def values_in(text: str) -> set[Decimal]:
     """Every value that a document states or implies."""
     implied = {Decimal(_IMPLIED[word]) for word in re.findall(r"[a-z]+", text.casefold()) if word in _IMPLIED}
     return implied.union(*(number.values for number in _numbers(text, 0)))
+
+
+def spellings_in(text: str) -> dict[frozenset[Decimal], str]:
+    """How a document writes each number of 100 or more. A model seldom sees that two spellings of one are equal."""
+    return {each.values: text[slice(*each.span)] for each in _numbers(text, 0) if min(each.values) >= 100}
 
 
 def _numbers(text: str, start: int) -> Iterator[Number]:

@@ -15,12 +15,12 @@ from faithsum_fast.checking import moved
 from faithsum_fast.checking.claims import Claim, Signals, Verdict
 from faithsum_fast.checking.entailment import CERTAIN, entailment_verdicts
 from faithsum_fast.checking.mentions import Mentions
+from faithsum_fast.checking.numbers import numbers_in, spellings_in
 from faithsum_fast.checking.premises import Premises
 from faithsum_fast.checking.readers import Reader, Readers, load_reader, models_in
 from faithsum_fast.text.sentences import Document
 
-# For each rule, the support from which a false sentence is rare. `verified` repairs a sentence with less.
-SURE = {"combined": 0.7, "entailment": 0.9}
+SURE = 0.9  # under the rule `entailment`, a false sentence often has less support than this, and seldom more
 PREMISES = ((1, 0), (3, 0), (5, 2))  # the sentences in each, and how many of those are cited ones
 WRONG_NUMBER = 0.25  # scales the support of a sentence with a number that the document lacks
 WEIGHTS = files("faithsum_fast") / "data" / "support.json"  # benchmarks/quality/support_fit.py writes it
@@ -31,10 +31,18 @@ class _Source:
 
     def __init__(self, document: Document) -> None:
         self.premises, self.mentions = Premises(document), Mentions(document.text)
-        self._text = document.text.casefold()
+        self._text, self._spellings = document.text.casefold(), spellings_in(document.text)
 
     def respelt(self, statement: str) -> str:
-        """Closes up "re - signed" and "£ 5", as tokenised summaries have them, where the document does."""
+        """With the document's spelling of large numbers, and of a tokenised summary's "re - signed" and "£ 5"."""
+        for number in reversed(numbers_in(statement)):
+            before, own, after = (
+                statement[: number.span[0]],
+                statement[slice(*number.span)],
+                statement[number.span[1] :],
+            )
+            if own.casefold() not in self._text and not after[:1].isalpha():
+                statement = before + self._spellings.get(number.values, own) + after
 
         def closed(found: re.Match[str]) -> str:
             tight = found[0].replace(" ", "")
@@ -89,7 +97,6 @@ class Checker:
             max(log_odds),
             fmean(log_odds),
             moved.other_speaker(source.premises, statement),
-            moved.stray_name(source.premises, statement, self._readers.is_common),
             moved.stray_number(source.premises, statement),
         )
         numbers, names = source.mentions.missing(claim.unmarked, self._readers.is_common)

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from faithsum_fast.checking.claims import Claim, Verdict
+from faithsum_fast.checking.support import SURE
 from faithsum_fast.engine.requests import Call, Recipe
 from faithsum_fast.methods.settings import Settings
+from faithsum_fast.results.claims import UNSURE
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.sentences import Document
 
@@ -18,6 +20,7 @@ class Checks:
 
     def __init__(self, settings: Settings, context: "MethodContext") -> None:
         self._checker, self._rule = context.checker, settings.checking
+        self.sure = SURE if self._rule == "entailment" else UNSURE[1]  # `verified` repairs a sentence with less
 
     def verdicts(
         self, document: Document, sentences: Sequence["Sentence"], known: dict[str, Verdict]

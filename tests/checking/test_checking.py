@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 from faithsum_fast import FaithsumError, Summarizer
 from faithsum_fast.checking.classifier import PairClassifier
 from faithsum_fast.checking.mentions import Mentions
+from faithsum_fast.checking.readers import Readers
 from faithsum_fast.checking.support import Checker, Claim, Verdict
 from faithsum_fast.cli import main
 from faithsum_fast.methods import verified
@@ -56,23 +57,28 @@ def test_probabilities_are_transformers(device, family):
 def test_the_label_order_comes_from_the_config(labels):
     classifier = PairClassifier("tiny", *classifier_parts("roberta", labels))
     (verdict,) = Checker(classifier).verdicts([Claim("It fell.", Document.split("It fell."))])
-    assert (
-        verdict.entailment == classifier.probabilities([("It fell.", "It fell.")])[0, 0 if labels[0].isupper() else 1]
-    )
+    expected = classifier.probabilities([("It fell.", "It fell.")])[0, 0 if labels[0].isupper() else 1]
+    assert verdict.entailment == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
     ("claim", "figures", "support", "read"),
     [("A storm came.", [0.99], 0.99 / 1.03, 1), ("A storm came.", [0.1, 0.8, 0.3], 0.5, 3), ("9 came.", [1], 0.4, 1)],
 )
-def test_support_is_the_best_reading_with_its_odds_doubted(checker_folder, monkeypatch, claim, figures, support, read):
+def test_entailment_is_the_best_reading_with_its_odds_doubted(
+    checker_folder, monkeypatch, claim, figures, support, read
+):
     checker, premises = Checker.load(checker_folder), []
-    monkeypatch.setattr(checker, "_entailments", lambda pairs: [premises.append(a) or figures.pop(0) for a, _ in pairs])
-    (verdict,) = checker.verdicts([Claim(claim, Document.split("It fell. A storm came. Rain came. All fled. Done."))])
+    monkeypatch.setattr(
+        Readers, "probabilities", lambda _, pairs: [premises.append(a) or figures.pop(0) for a, _ in pairs]
+    )
+    (verdict,) = checker.entailment_verdicts(
+        [Claim(claim, Document.split("It fell. A storm came. Rain came. All fled. Done."))]
+    )
     assert verdict.support == pytest.approx(support) and len(set(premises)) == read
 
 
-@pytest.mark.parametrize("marker", ["9. ", "**12.** ", "b) ", "IV. ", "- 2.7. "])
+@pytest.mark.parametrize("marker", ["9. ", "**12.** ", "b) ", "IV. ", "- 2.7. ", "- ", "• "])
 def test_a_list_number_is_no_part_of_a_claim(checker_folder, marker):
     document, checker = Document.split("It fell. A storm came."), Checker.load(checker_folder)
     assert checker.verdicts([Claim(f"{marker}It fell.", document)]) == checker.verdicts([Claim("It fell.", document)])
@@ -206,7 +212,7 @@ def test_a_sentence_that_barely_passes_keeps_its_first_half(verify, smol):
 
 def test_verified_does_bounded_work(llama, tokenizer, checker_folder, monkeypatch):
     monkeypatch.setattr(verified, "MOST_REPAIRS", 1)
-    monkeypatch.setattr(verified, "SURE", 2.0)
+    monkeypatch.setattr(Checker, "verdicts", lambda _, claims: [Verdict(0.1, [], [0, 1], False) for _ in claims])
     repairs, repair = [], verified.VerifiedRecipes._repair
     monkeypatch.setattr(verified.VerifiedRecipes, "_repair", lambda *args: repairs.append(1) or repair(*args))
     options = {"checker": checker_folder, "style": "cnndm", "max_new_tokens": 200, "repetition_penalty": 1.3}

@@ -212,7 +212,7 @@ def test_support_pools_sentences_over_the_corpus(nli):
     checker, expected = Checker.load(nli, "float32"), []
     for document, summary, _ in examples:
         claims = [Claim(text, Document.split(document)) for text in Document.split(summary).sentences]
-        expected.append(sum(checker.verdicts([claim])[0].entailment < 0.5 for claim in claims))
+        expected.append(sum(checker.entailment_verdicts([claim])[0].entailment < 0.5 for claim in claims))
     scored = Evaluator(["support"], support_model=nli, dtype="float32").score(examples)
     assert [list(values.values()) for values in scored] == [[7, expected[0]], [0, 0], [2, expected[2]]]
     counts = [{"sentences": 1, "unsupported_sentences": 1}, {"sentences": 7, "unsupported_sentences": 1}]
