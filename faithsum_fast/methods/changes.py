@@ -8,7 +8,7 @@ from faithsum_fast.methods.coverage import members_of
 from faithsum_fast.methods.settings import Settings
 from faithsum_fast.results.columns import field_of
 from faithsum_fast.results.summary import Summary
-from faithsum_fast.text.limits import default_sentences
+from faithsum_fast.text.limits import ARTICLE_SENTENCES, default_sentences
 from faithsum_fast.text.questions import answer_sentences
 from faithsum_fast.text.sentences import Document
 
@@ -27,6 +27,8 @@ class Changes(NamedTuple):
             sentences = (
                 answer_sentences(question) if question else default_sentences(document.text, len(members_of(result)))
             )
+            if sentences == ARTICLE_SENTENCES and not (question or settings.bullets):
+                sentences = None  # which leaves `Settings.length` at an article's
         return cls(keys, sentences, question)
 
     def applied_to(self, settings: Settings) -> Settings:
@@ -34,7 +36,7 @@ class Changes(NamedTuple):
         if settings.max_new_tokens != settings.default_new_tokens:
             return own
         # Slots are reserved for every new token, so by default a short summary asks for no more than it can use.
-        return replace(own, max_new_tokens=max(own.default_new_tokens, own.min_new_tokens))
+        return replace(own, max_new_tokens=max(own.length.most_tokens or own.max_new_tokens, own.min_new_tokens))
 
 
 def _question(settings: Settings, result: Summary) -> str | None:

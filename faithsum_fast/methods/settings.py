@@ -15,7 +15,7 @@ from faithsum_fast.errors import FaithsumError
 from faithsum_fast.methods.keys import reads_draft
 from faithsum_fast.methods.table import METHODS, Method
 from faithsum_fast.methods.wording import method_for, with_templates, wording_for
-from faithsum_fast.text.limits import MOST_SENTENCES, Length
+from faithsum_fast.text.limits import ARTICLE, MOST_SENTENCES, Length
 from faithsum_fast.text.prompts import STYLES, Style
 from faithsum_fast.text.sentences import PUNKT, SPLITTERS, Splitter
 from faithsum_fast.text.templates import DOCUMENT, KEY_SENTENCES, QUESTION, Template
@@ -213,7 +213,8 @@ class Settings:
 
     @property
     def length(self) -> Length:
-        return Length(self.max_sentences, self.max_words, self.bullets)
+        given = Length(self.max_sentences, self.max_words, self.bullets)
+        return given if given or not self.sizes_itself else ARTICLE
 
     @property
     def sizes_itself(self) -> bool:
@@ -232,7 +233,7 @@ class Settings:
     def default_new_tokens(self) -> int:
         """Enough for the length, so that the limit of tokens does not cut a summary that keeps to it."""
         longest = Length(MOST_SENTENCES) if self.sizes_itself else Length()
-        return self.length.most_tokens or longest.most_tokens or Settings.max_new_tokens
+        return Length(self.max_sentences, self.max_words).most_tokens or longest.most_tokens or Settings.max_new_tokens
 
     @property
     def _templates(self) -> tuple[Template | None, Template | None]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from faithsum_fast.methods.table import Method, Prompt
-from faithsum_fast.text.limits import Length
+from faithsum_fast.text.limits import ARTICLE, Length
 from faithsum_fast.text.prompts import Message, Style
 from faithsum_fast.text.sentences import Document
 from faithsum_fast.text.templates import DOCUMENT, KEY_SENTENCES, Template, TemplateStyle
@@ -32,7 +32,8 @@ def wording_for(style: Style, instruction: str | None, length: Length, templates
     """The first template with the document and no key sentences is BASE, which the draft is written from."""
     style = style.asking_for(length) if length else style
     if instruction is not None:
-        style = style.instructed(f"{instruction.rstrip()} Write it {length.phrase()}." if length else instruction)
+        asks = length and length is not ARTICLE  # the user's words may ask for less
+        style = style.instructed(f"{instruction.rstrip()} Write it {length.phrase()}." if asks else instruction)
     base = next((each for each in templates if each and DOCUMENT in each and KEY_SENTENCES not in each), None)
     return TemplateStyle(style.instruction, style.points_instruction, style.length, base) if base else style
 

@@ -69,6 +69,7 @@ class Length:
     sentences: int | None = None
     words: int | None = None
     bullets: bool = False
+    enough_words: int | None = None  # two sentences that have so many get no third
 
     def __bool__(self) -> bool:
         return bool(self.sentences or self.words or self.bullets)
@@ -103,7 +104,7 @@ class Length:
         words_left = self.words or math.inf
         for start, end in _sentences(text, splitter):
             size = count_words(text[start:end]) + self.bullets
-            if len(kept) == self.sentences or (kept and words_left < max(size, LEAST_SENTENCE_WORDS)):
+            if self._is_met(text, kept) or (kept and words_left < max(size, LEAST_SENTENCE_WORDS)):
                 return Kept(kept, full=True)
             if size > words_left:
                 last = list(_WORD.finditer(text, start, end))[max(0, int(words_left) - self.bullets - 1)]
@@ -114,7 +115,11 @@ class Length:
             kept.append((start, end))
             words_left -= size
         ends_line = bool(kept) and "\n" in text[kept[-1][1] :] and bool(whole_sentences(text[slice(*kept[-1])]))
-        return Kept(kept, full=ends_line and len(kept) == self.sentences)
+        return Kept(kept, full=ends_line and self._is_met(text, kept))
+
+    def _is_met(self, text: str, kept: Sequence[Range]) -> bool:
+        words = sum(count_words(text[start:end]) for start, end in kept)
+        return len(kept) == self.sentences or (len(kept) > 1 and words >= (self.enough_words or math.inf))
 
     def laid_out(self, sentences: Sequence[str]) -> tuple[str, list[Range]]:
         """The summary, and the range of each sentence in it, which includes its bullet."""
@@ -123,6 +128,10 @@ class Length:
             text += ("\n" if self.bullets else " ") if text else ""
             spans.append((len(text), len(text := text + BULLET * self.bullets + sentence)))
         return text, spans
+
+
+# After two long sentences, a third mostly pads, and takes a third of the time.
+ARTICLE = Length(ARTICLE_SENTENCES, enough_words=35)
 
 
 def _spelled(count: int) -> str:

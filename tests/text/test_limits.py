@@ -3,7 +3,7 @@ import random
 import pytest
 
 from faithsum_fast.errors import FaithsumError
-from faithsum_fast.text.limits import Length, count_words, default_sentences
+from faithsum_fast.text.limits import ARTICLE, Length, count_words, default_sentences
 from faithsum_fast.text.prompts import STYLES
 from faithsum_fast.text.sentences import SENTENCEX
 from faithsum_fast.text.templates import Template
@@ -54,6 +54,12 @@ def test_a_text_is_full_only_once_its_last_sentence_is_known_to_have_ended():
     assert kept(Length(2), f"{A} It cost $2.", finished=False)[1] is False
     assert kept(Length(1), f"{A} It", finished=False) == ([A], True)
     assert kept(Length(1), f"{A}\n", finished=False) == ([A], True)
+
+
+def test_an_article_gets_a_third_sentence_only_after_two_short_ones():
+    long = "The " + "very " * 30 + "long one ends."
+    assert kept(ARTICLE, f"{A} {B} {C} {D}") == ([A, B, C], True)
+    assert kept(ARTICLE, f"{long} {B} Work", finished=False) == ([long, B], True)
 
 
 def test_words_are_limited_at_a_sentence_end_unless_the_first_is_too_long():
