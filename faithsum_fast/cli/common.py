@@ -162,7 +162,7 @@ def shared_options(command: Callable[..., Any]) -> Callable[..., Any]:
         ),
         click.option("--check", is_flag=True, help="Score each sentence's support with an entailment model."),
         setting("--checking", CHECKING, "How support is scored."),
-        setting("--checker", str, "The entailment model: a hub name or a folder."),
+        setting("--checker", str, "The entailment models: hub names or folders, with commas between them."),
         setting("--attention-layers", ATTENTION_LAYERS, "Which layers' attention scores the sentences."),
         setting("--language", str, "The documents' language, for splitting sentences: a code such as de."),
         setting("--splitter", SPLITTERS, "What finds the sentences. The paper's preset takes punkt."),

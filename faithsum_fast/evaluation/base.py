@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from faithsum_fast.errors import FaithsumError
-from faithsum_fast.methods.settings import DEFAULT_CHECKER
 
 PAPER_JUDGE = "gpt-4o-mini"
 
@@ -29,7 +28,7 @@ class Options:
     factcc_model: str = ""
     entities_model: str = "en_core_web_lg"
     copy_tokenizer: str = "facebook/bart-large"
-    support_model: str = DEFAULT_CHECKER
+    support_model: str = "facebook/bart-large-mnli"  # not the default checker, which `verified` selects with
     dtype: str | None = None
     device: str | None = None
 

@@ -38,7 +38,7 @@ METRICS = {
     "bertscore": Metric("bertscore:load", True, "bertscore_model", "as much of a text as its model takes", 2),
     "summac": Metric("summac:load", False, "summac_model", "a document's first 100 sentences", 2),
     "factcc": Metric("factcc:load", False, "factcc_model", "512 tokens of a document and a sentence together", 2),
-    "support": Metric("support:load", False, "support_model", edition=2),
+    "support": Metric("support:load", False, "support_model", edition=3),
     "factscore": Metric("factscore:load", False, "factscore_model", "a document's first 3,000 words"),
 }
 DEFAULT_METRICS = tuple(name for name, metric in METRICS.items() if metric.model_option is None)

@@ -17,4 +17,4 @@ def require_determinism(model: Model, checker: Checker | None) -> None:
     if type(model) not in (Llama, Bart):  # the others leave arithmetic to torch, which rounds by the batch's shape
         raise FaithsumError("`deterministic` holds only for Llama, Mistral, Qwen2, Qwen3, SmolLM3 and BART models")
     if checker is not None and not checker.deterministic:
-        raise FaithsumError("`deterministic` holds only with a BART checker")
+        raise FaithsumError("`deterministic` holds only with a BART checker, such as facebook/bart-large-mnli")

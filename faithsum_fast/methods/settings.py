@@ -21,7 +21,7 @@ from faithsum_fast.text.sentences import PUNKT, SPLITTERS, Splitter
 from faithsum_fast.text.templates import DOCUMENT, KEY_SENTENCES, QUESTION, Template
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-DEFAULT_CHECKER = "facebook/bart-large-mnli"
+DEFAULT_CHECKER = "MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli,google/flan-t5-base"
 ATTENTION_LAYERS = ("all", "last")
 PRESETS = ("paper",)
 CHECKING = ("combined", "entailment")

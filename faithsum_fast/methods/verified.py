@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from faithsum_fast.checking.support import SURE, Verdict
+from faithsum_fast.checking.support import Verdict
 from faithsum_fast.engine.requests import Generation, Recipe
 from faithsum_fast.methods.base import Sentence
 from faithsum_fast.methods.prompted import PromptedRecipes
@@ -52,7 +52,7 @@ class VerifiedRecipes(PromptedRecipes):
         index = repairs = 0
         while repairs < MOST_REPAIRS and index < len(sentences := self._kept_sentences(written)):
             (verdict,) = yield from self._checks.verdicts(document, [sentences[index]], known)
-            if verdict.support < SURE:
+            if verdict.support < self._checks.sure:
                 repairs += 1
                 if better := (yield from self._repair(document, written, sentences[: index + 1], known)):
                     written = yield from self._go_on(document, plain, better, written, sentences[index + 1 :])
@@ -60,7 +60,7 @@ class VerifiedRecipes(PromptedRecipes):
         yield from self._end(document, result, written, known)
 
     def _stages(self, document: Document, evidence: Sequence[int]) -> Iterator[list[Way]]:
-        """The ways to try, in stages. A stage runs only if no earlier one reached a support of SURE."""
+        """The ways to try, in stages. A stage runs only if no earlier one reached a sure support."""
         wording, base = self._wording, self._wording.base_message(document.text)
         blind, best, in_order = wording.without_document(), evidence[:REPAIR_SENTENCES], sorted(evidence[:3])
         points, passage = ([document.sentence(index) for index in own] for own in (best, in_order))
@@ -86,7 +86,7 @@ class VerifiedRecipes(PromptedRecipes):
             for branch, verdict in zip(found, verdicts, strict=True):
                 if verdict.support > support:
                     best, support = branch, verdict.support
-            if support >= SURE:
+            if support >= self._checks.sure:
                 break
         return best
 

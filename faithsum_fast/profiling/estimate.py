@@ -5,10 +5,13 @@ from functools import cached_property
 
 import torch
 
+from faithsum_fast.checking.asking import AskedModel
+from faithsum_fast.checking.readers import models_in
 from faithsum_fast.engine.config import EngineConfig
 from faithsum_fast.kvcache.budget import FIRST_USE_BYTES, RUNTIME, Footprint, Sizes, resident_bytes
 from faithsum_fast.kvcache.pool import size_on_gpu
 from faithsum_fast.methods.table import METHODS
+from faithsum_fast.models.deberta import DebertaClassifier
 from faithsum_fast.models.loading import loading, without_weights
 from faithsum_fast.models.sizes import model_config_of, weight_bytes
 from faithsum_fast.profiling.plan import Plan
@@ -55,8 +58,12 @@ class Estimator:
     def _checker_bytes(self) -> int:
         from transformers import AutoConfig, AutoModelForSequenceClassification
 
-        with loading(self._plan.checker), torch.device("meta"):
-            model = AutoModelForSequenceClassification.from_config(AutoConfig.from_pretrained(self._plan.checker))
-        # On the CPU, a checker that runs in transformers keeps its own weights beside the packed ones.
-        copies = 1 if self._plan.on_gpu or model.config.model_type == "bart" else 2
-        return copies * model.num_parameters() * self._plan.torch_dtype.itemsize
+        values = 0
+        for name in models_in(self._plan.checker):
+            with loading(name), torch.device("meta"):
+                config = AutoConfig.from_pretrained(name)
+                model = AutoModelForSequenceClassification.from_config(config)
+            # On the CPU, a checker that runs in transformers keeps its own weights beside the packed ones.
+            is_ours = config.model_type == "bart" or DebertaClassifier.runs(config) or AskedModel.runs(config)
+            values += (1 if self._plan.on_gpu or is_ours else 2) * model.num_parameters()
+        return values * self._plan.torch_dtype.itemsize
