@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from faithsum_fast.engine.requests import Fork, Recipe
 from faithsum_fast.errors import INPUT_CUT, TOO_LONG, FaithsumError
-from faithsum_fast.methods.answers import is_unanswered
+from faithsum_fast.methods.answers import is_unanswered, refuse
 from faithsum_fast.methods.base import MethodContext, Recipes
 from faithsum_fast.methods.keys import has_own_keys
 from faithsum_fast.methods.listener import Progress
@@ -79,23 +79,24 @@ class LongDocumentHandler:
         # A prompt holds its key sentences twice, so each sentence must be short enough to leave room for that.
         longest = room // (2 + 2 * self._repeated_sentences)
         origins = ([index] for index in range(len(document.spans)))
+        text: Text | None
         if mode == "truncate":
             opening = Text.of(document, origins, self._encoder, longest, ENOUGH_CONTEXTS * recipes.context)
             text, warning = self._cut(document, opening, fits)
         else:
-            text, progress = (
-                Text.of(document, origins, self._encoder, longest),
-                progress or Progress(self._listener, result),
-            )
-            text, warning = yield from self._condense(text, result, fits, room, longest, progress)
-        yield from self._fill_from(text.document, text.origins, document, result)
+            whole = Text.of(document, origins, self._encoder, longest)
+            progress = progress or Progress(self._listener, result)
+            text, warning = yield from self._condense(whole, result, fits, room, longest, progress)
+        if text is None:
+            refuse(result, recipes.settings)
+        else:
+            yield from self._fill_from(text.document, text.origins, document, result)
         result.warnings.insert(0, warning)
 
     def _fill_from(self, read: Document, origins: Sequence[Origin], whole: Document, result: Summary) -> Recipe[None]:
         """Fills in the result for a whole document from a shorter text that stands for it."""
-        final = replace(
-            blank(result), locations=result.locations
-        )  # a refusal says whether there were several documents
+        # From the locations, a refusal knows whether there were several documents.
+        final = replace(blank(result), locations=result.locations)
         yield from self._fill_last(read, final)
         self._bring_back(final, origins, result, len(whole.spans))
         yield from self._recipes.check_again(whole, result)
@@ -125,8 +126,8 @@ class LongDocumentHandler:
 
     def _condense(
         self, text: Text, result: Summary, fits: Callable[[Document], bool], room: int, longest: int, progress: Progress
-    ) -> Recipe[tuple[Text, str]]:
-        """Replaces each part by notes on it, until all the notes fit."""
+    ) -> Recipe[tuple[Text | None, str]]:
+        """Replaces each part by notes on it, until all the notes fit. There are none if no part answers the question."""
         counts: list[int] = []
         while not fits(text.document):
             repeated = sorted(text.sizes, reverse=True)[: self._repeated_sentences]
@@ -142,11 +143,10 @@ class LongDocumentHandler:
                     for part, each in zip(parts, results, strict=True)
                 ]
             counts.append(len(parts))
-            # If no part answers a question, a note on the first lets the last pass say so.
-            telling = [pair for pair in zip(parts, results, strict=True) if not is_unanswered(pair[1])]
-            notes = [self._notes(*pair) for pair in telling] or [
-                [_Note(parts[0].document.sentence(0), parts[0].origins[0])]
-            ]
+            if not (
+                notes := [self._notes(*pair) for pair in zip(parts, results, strict=True) if not is_unanswered(pair[1])]
+            ):
+                break
             joined = Document.in_paragraphs([[note.text for note in own] for own in notes])
             before, origins = sum(text.sizes), [note.origin for note in chain(*notes)]
             text = Text.of(joined, origins, self._encoder, longest)
@@ -154,7 +154,7 @@ class LongDocumentHandler:
                 raise no_room()
         rounds = "".join(f", their notes in {count}" for count in counts[1:])
         how = f"it was read in {counts[0]} parts{rounds}" if counts else "its longest sentences were read in pieces"
-        return text, f"{IN_PARTS} {how}"
+        return (text if fits(text.document) else None), f"{IN_PARTS} {how}"
 
     def _read(self, part: Text, whole: Summary, progress: Progress) -> Recipe[Summary]:
         result = blank(whole)
@@ -170,7 +170,8 @@ class LongDocumentHandler:
         """The part's summary, then its key sentences in their order, as far as half the part's length allows."""
         overlap, most = Overlap(part.document.sentences), self._recipes.settings.key_sentences
         notes, room = [], sum(part.sizes) // 2
-        if self._task.written(result):
+        # An invented answer would pass for the document's own words, so a question's notes are only what it cites.
+        if self._task.written(result) and self._recipes.settings.question is None:
             summary = Document.split(str(result), splitter=self._recipes.settings.splitting)
             cited = {tuple(citation["span"]): citation["sources"] for citation in result.citations or ()}
             for span, sentence in zip(summary.spans, summary.sentences, strict=True):
@@ -180,6 +181,7 @@ class LongDocumentHandler:
             room -= self._encoder.counts([summary.text])[0]
         else:
             keys = _interleaved(citation["sources"] for citation in result.citations or ())
+            keys = keys or result.key_sentences or ranked(overlap.scores(words_of(str(result))))[:most]
         kept: list[int] = []
         for index in keys or [0]:
             if part.sizes[index] <= room or not (notes or kept):

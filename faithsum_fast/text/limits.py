@@ -24,6 +24,7 @@ _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, Japanese and Chin
 _WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|[^\s{_UNSPACED}]+")
 _MARKER = re.compile(r"(?:[-*•]|\d{1,2}[.)])(?:\s+|$)")
 _LABEL = re.compile(r"[#*_\s]*(?:summary|highlights|answer|key (?:points|sentences|facts))[*_]*(?::|$)[*_]*\s*", re.I)
+_DATELINE = re.compile(r"(?:[A-Z][\w.,' ]{0,30})?\((?:AFP|AP|CNN|Reuters)\)(?:\s*[-–—]+\s*|(?=[A-Z0-9\"“]))")
 _PREAMBLE = re.compile(
     r"(?:(?:sure|certainly|of course)(?:[!.]|,(?= here))\s*)?(?:here(?: is| are|['’]s)\b[^:.\n]*:\s*)?", re.I
 )
@@ -130,8 +131,8 @@ class Length:
         return text, spans
 
 
-# After two long sentences, a third mostly pads, and takes a third of the time.
-ARTICLE = Length(ARTICLE_SENTENCES, enough_words=35)
+# After two full sentences, a third mostly pads, and takes a third of the time.
+ARTICLE = Length(ARTICLE_SENTENCES, enough_words=25)
 
 
 def _spelled(count: int) -> str:
@@ -139,11 +140,11 @@ def _spelled(count: int) -> str:
 
 
 def _sentences(text: str, splitter: Splitter) -> Iterator[Range]:
-    """Those that say something: no label, no list marker, and no line that only announces the summary."""
+    """Those that say something: no label, list marker or dateline, and no line that only announces the summary."""
     first = True
     for start, end in splitter.spans(text):
         opens_line = first or text[:start].rstrip(" \t").endswith("\n")
-        for pattern in (_PREAMBLE,) * first + (_LABEL, _MARKER) * opens_line:
+        for pattern in (_PREAMBLE, _DATELINE) * first + (_LABEL, _MARKER) * opens_line:
             start = found.end() if (found := pattern.match(text, start, end)) else start
         announces = first and text[start:end].rstrip("*_").endswith(":") and text[end:].lstrip(" ").startswith("\n")
         if _words(text[start:end]) and not announces:

@@ -9,6 +9,7 @@ import pytest
 from faithsum_fast import FaithsumError, Summarizer
 from faithsum_fast.checking.support import Checker, Verdict
 from faithsum_fast.methods import parts
+from faithsum_fast.methods.answers import AnswerRecipes
 from faithsum_fast.methods.bart import BartRecipes
 from faithsum_fast.methods.prompted import PromptedRecipes
 from faithsum_fast.methods.rows import MOST_CHARACTERS, FileText
@@ -167,3 +168,15 @@ def test_headings_lists_and_the_papers_rule_keep_their_lines(summarizer):
     assert len(summarizer.summarize(text, preset="paper", **LENGTHS).spans) == len(lines)
     prompt = summarizer.summarize(FileText(text), "plain", show_prompts=True, **SHORT).prompts["positive"]
     assert "on a cold and wet Friday.\nThings" in prompt
+
+
+@pytest.mark.parametrize("answered", [False, True])
+def test_a_question_gets_only_source_sentences_for_notes(summarizer, read, monkeypatch, answered):
+    def decide(self, document, result):
+        return answered, ()
+        yield
+
+    monkeypatch.setattr(AnswerRecipes, "_decide", decide)
+    result = summarizer.summarize(LONG, question="Who?", **LENGTHS)
+    assert len(result.parts) > 1 and (result.summary == "The document does not say.") != answered
+    assert bool(read) == answered and all(each in LONG for document, _ in read for each in document.sentences)

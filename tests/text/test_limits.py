@@ -26,6 +26,8 @@ def kept(length, text, finished=True):
         f"**Summary:** {A}\n\n{B} {C}",
         f"## Summary\n- {A}\n* {B}\n• {C}",
         f"{A} {B} {A} {B} {C}",
+        f"Lausanne, Switzerland (CNN){A} {B} {C}",
+        f"LONDON (Reuters) - {A} {B} {C}",
     ],
 )
 def test_preambles_markers_and_repetitions_are_dropped(text):
@@ -43,6 +45,8 @@ def test_preambles_markers_and_repetitions_are_dropped(text):
         "Lee won in 2010. Lee won in 2012.",
         "Lee beat Ray. Ray beat Lee.",
         "No. He said no.",
+        "The Associated Press (AP) said so.",
+        "The Associated Press (AP) Stylebook says so.",
     ],
 )
 def test_sentences_that_only_look_like_those_stay(text):
