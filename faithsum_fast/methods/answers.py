@@ -29,7 +29,7 @@ from faithsum_fast.text.stems import share_in, stems_of
 TRIAL = Length(sentences=1)
 TRIAL_TOKENS = 48
 # These were fitted on SmolLM2-1.7B-Instruct; docs/questions.md has the measurements.
-BIAS, PER_LOGPROB, PER_WORDS, PER_NO = 3.1, 8.0, 2.0, 1.3
+BIAS, PER_LOGPROB, PER_WORDS, PER_NO = 2.2, 8.0, 2.0, 1.3
 LEAST_TOPIC_ODDS = -0.5
 
 
