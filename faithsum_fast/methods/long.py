@@ -127,7 +127,7 @@ class LongDocumentHandler:
     def _condense(
         self, text: Text, result: Summary, fits: Callable[[Document], bool], room: int, longest: int, progress: Progress
     ) -> Recipe[tuple[Text | None, str]]:
-        """Replaces each part by notes on it, until all the notes fit. There are none if no part answers the question."""
+        """Replaces each part by notes on it, until all the notes fit. None if no part answers the question."""
         counts: list[int] = []
         while not fits(text.document):
             repeated = sorted(text.sizes, reverse=True)[: self._repeated_sentences]

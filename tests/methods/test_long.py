@@ -140,7 +140,7 @@ def test_truncate_says_what_it_dropped(summarizer, read):
     [
         (LONG, {"long": "error"}, "exceed the model's context of 512"),
         (LONG * 20, {"long": "error"}, "characters exceed a context"),
-        (LONG, {"max_new_tokens": 500}, "too little room"),
+        (LONG, {"max_new_tokens": 500, "style": "brief"}, "too little room"),
         (LONG, {"max_new_tokens": 300, "min_new_tokens": 300, "style": "cnndm"}, "too little room"),
         ("a" * (MOST_CHARACTERS + 1), {}, "over 10,000,000 characters"),
     ],
@@ -173,7 +173,7 @@ def test_headings_lists_and_the_papers_rule_keep_their_lines(summarizer):
 @pytest.mark.parametrize("answered", [False, True])
 def test_a_question_gets_only_source_sentences_for_notes(summarizer, read, monkeypatch, answered):
     def decide(self, document, result):
-        return answered, ()
+        return answered, (), False
         yield
 
     monkeypatch.setattr(AnswerRecipes, "_decide", decide)
