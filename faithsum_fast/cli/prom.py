@@ -79,9 +79,8 @@ def prepare(
             for pair in found:
                 write_row(file, pair)
         if not pairs:
-            raise FaithsumError(
-                f"{passages} passages gave no pair: one needs 4 sentences and a density of {min_density}"
-            )
+            read = "1 passage" if passages == 1 else f"{passages} passages"
+            raise FaithsumError(f"{read} gave no pair: a pair needs 4 sentences and a density of {min_density}")
     click.echo(f"Passages read: {passages}. Pairs written: {pairs}.", err=True)
     sys.exit(1 if failed else 0)
 
@@ -100,7 +99,11 @@ def prepare(
     help="`none` is plain BART.  [default: prom]",
 )
 @option("--mixture", type=click.Choice(["logits", "probabilities"]), help="What the gate mixes.  [default: logits]")
-@option("--open-gate", is_flag=True, help="Start out writing what the BART model does.")
+@option(
+    "--open-gate/--random-gate",
+    default=None,
+    help="Start out writing what the BART model does, or half shut as PROM's authors do.  [default: open-gate]",
+)
 @option("--ngram", default=2, type=_COUNT, help="The length of the phrases that copy labels mark.")
 @option("--copy-loss-weight", default=1.0, type=click.FloatRange(0), help="The weight of the indicator's loss.")
 @option("--schedule", default="multi-task", type=click.Choice(["multi-task", "two-stage"]))
@@ -110,11 +113,11 @@ def prepare(
     type=click.FloatRange(0, 1),
     help="With two-stage, the share of steps on the indicator.",
 )
-@option("--steps", default=30000, type=_COUNT)
+@option("--steps", type=_COUNT, help="[default: 7 passes, or 2 over prepared pairs; at most 30000]")
 @option("--batch-size", default=8, type=_COUNT, help="For each process.")
 @option("--accumulate", default=1, type=_COUNT, help="Batches in a step.")
-@option("--learning-rate", default=5e-5, type=click.FloatRange(0))
-@option("--warmup-steps", default=500, type=click.IntRange(0))
+@option("--learning-rate", type=click.FloatRange(0), help="[default: 5e-5, or 1e-6 for prepared pairs]")
+@option("--warmup-steps", type=click.IntRange(0), help="[default: a tenth of the steps; at most 500]")
 @option("--max-source-tokens", default=1024, type=click.IntRange(3))
 @option("--max-target-tokens", default=128, type=click.IntRange(3))
 @option(

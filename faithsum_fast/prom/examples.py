@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.models.prom import IGNORED
+from faithsum_fast.prom.pairs import SETS
 
 
 def copy_labels(source: Sequence[int], target: Sequence[int], n: int) -> list[int]:
@@ -40,21 +41,23 @@ class Examples(torch.utils.data.Dataset[dict[str, list[int]]]):
         """With no `n` there are no copy labels."""
         self._path, self._tokenizer, self._limits, self._n = path, tokenizer, (most_source, most_target), n
         self._offsets, self.cut = array("q"), 0
+        self.prepared = 0  # rows that `prom prepare` wrote
         with path.open("rb") as lines:
             offset = 0
             for number, line in enumerate(lines, 1):
                 if line.strip():
                     try:
-                        self.cut += any(cut for _, cut in self._encoded(line))
+                        row = json.loads(line)
+                        self.cut += any(cut for _, cut in self._encoded(row))
                     except (ValueError, TypeError) as error:
                         raise FaithsumError(f"{path}, line {number}: {error}") from error
+                    self.prepared += row.get("set") in SETS
                     self._offsets.append(offset)
                 offset += len(line)
         if not self._offsets:
             raise FaithsumError(f"{path} has no rows")
 
-    def _encoded(self, line: bytes) -> list[tuple[list[int], bool]]:
-        row = json.loads(line)
+    def _encoded(self, row: Any) -> list[tuple[list[int], bool]]:
         texts = (row.get("document"), row.get("reference", row.get("summary"))) if isinstance(row, dict) else (None,)
         if not all(isinstance(text, str) and text.strip() for text in texts):
             raise ValueError("a row needs some text in both `document` and `reference`")
@@ -66,7 +69,7 @@ class Examples(torch.utils.data.Dataset[dict[str, list[int]]]):
     def __getitem__(self, index: int) -> dict[str, list[int]]:
         with self._path.open("rb") as file:
             file.seek(self._offsets[index])
-            (source, _), (target, _) = self._encoded(file.readline())
+            (source, _), (target, _) = self._encoded(json.loads(file.readline()))
         example = {"input_ids": source, "attention_mask": [1] * len(source), "labels": target}
         return example if self._n is None else example | {"copy_labels": copy_labels(source, target, self._n)}
 

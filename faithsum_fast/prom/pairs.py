@@ -6,6 +6,7 @@ from typing import Any
 
 from faithsum_fast.ops.backend import native
 
+SETS = ("natural", "chunked", "lead")
 LEAST_SENTENCES, CHUNK_SENTENCES, LEAD_SENTENCES = 4, 8, 3
 SUMMARY_SHARE = 0.25
 

@@ -151,8 +151,60 @@ def test_training_learns_and_resumes_after_a_kill(work):
     torch.testing.assert_close(load_file("whole/model.safetensors"), load_file("unbroken/model.safetensors"))
 
 
+SMALL = shlex.split("--model bart --max-source-tokens 48 --max-target-tokens 16")
+
+
+def record_of(folder):
+    record = json.loads((folder / "training.json").read_text())
+    return record["steps"], record["warmup_steps"], record["learning_rate"]
+
+
+def test_the_schedule_follows_the_number_and_kind_of_the_pairs(work, monkeypatch):
+    monkeypatch.setattr("transformers.Trainer.train", lambda *_, **__: None)
+    plain = json.dumps({"document": "One two.", "reference": "One.", "set": "train"}) + "\n"
+    prepared = (work / "pairs.jsonl").read_text().splitlines(keepends=True)[0]
+    cases = [
+        (prepared * 20 + plain, "", (6, 0, 1e-6)),
+        (prepared + plain * 20, "--accumulate 2", (14, 1, 5e-5)),
+        (plain * 4300, "--batch-size 1", (30000, 500, 5e-5)),
+        (prepared, "--steps 30000 --learning-rate 5e-5 --warmup-steps 0", (30000, 0, 5e-5)),
+    ]
+    for number, (rows, options, expected) in enumerate(cases):
+        (work / "rows.jsonl").write_text(rows)
+        said = faithsum("train", "rows.jsonl", *SMALL, *options.split(), "-o", number).stderr
+        assert record_of(work / str(number)) == expected and f"Learning rate: {expected[2]:g}." in said
+
+
+def test_by_default_prepared_pairs_leave_what_bart_writes(work, bart):
+    faithsum("train", "pairs.jsonl", *SMALL, "-o", "gentle")
+    faithsum("train", "pairs.jsonl", *SMALL, "--random-gate", "--steps", 1, "-o", "shut")
+    wanted = bart(**INPUTS, labels=TARGET).logits
+    gentle, shut = (Prom.from_pretrained(name)(**INPUTS, labels=TARGET).logits - wanted for name in ("gentle", "shut"))
+    assert 0 < gentle.abs().max() < 0.1 < 1 < shut.abs().max()
+    for start in (["--model", "gentle"], ["--model", "bart", "--mechanism", "none"]):
+        assert "leave out" in faithsum("train", "pairs.jsonl", *start, "--random-gate", "-o", "no", status=2).stderr
+
+
+def test_a_resumed_run_keeps_its_gate_and_schedule(work):
+    options = "train", "pairs.jsonl", *SMALL, "-o", "out"
+    faithsum(*options, "--random-gate", "--steps", 2, "--learning-rate", 0.01, "--warmup-steps", 1)
+    weights, record = load_file("out/model.safetensors"), (work / "out/training.json").read_text()
+    weights = {name: tensor.clone() for name, tensor in weights.items()}
+    shutil.rmtree("out/checkpoint-2")
+    faithsum(*options, "--resume")
+    torch.testing.assert_close(load_file("out/model.safetensors"), weights)
+    assert (work / "out/training.json").read_text() == record
+    assert "open_gate was False" in faithsum(*options, "--resume", "--open-gate", status=2).stderr
+
+
+@pytest.mark.parametrize(("text", "said"), [("One.", "1 passage gave"), ("One.\n\nTwo.", "2 passages gave")])
+def test_the_refusal_counts_its_passages(tmp_path, text, said):
+    (tmp_path / "short.txt").write_text(text)
+    assert said in faithsum("prepare", tmp_path / "short.txt", "-o", tmp_path / "none.jsonl", status=2).stderr
+
+
 def test_prepare_train_and_summarize_in_a_row(work, bart_tokenizer):
-    faithsum(*TRAIN, "-o", "trained")
+    faithsum(*TRAIN, "--random-gate", "-o", "trained")
     (work / "story.txt").write_text(DOCUMENTS[0])
     options = "--model trained --dtype float32 --num-beams 3 --max-new-tokens 8 --no-repeat-ngram-size 2"
     done = CliRunner().invoke(main, f"summarize story.txt -o out.jsonl {options}", catch_exceptions=False)
