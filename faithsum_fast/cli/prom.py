@@ -102,7 +102,8 @@ def prepare(
 @option(
     "--open-gate/--random-gate",
     default=None,
-    help="Start out writing what the BART model does, or half shut as PROM's authors do.  [default: open-gate]",
+    help="Start out writing what the BART model does, or half shut as PROM's authors do.  "
+    "[default: open; with --mixture probabilities, 97% open]",
 )
 @option("--ngram", default=2, type=_COUNT, help="The length of the phrases that copy labels mark.")
 @option("--copy-loss-weight", default=1.0, type=click.FloatRange(0), help="The weight of the indicator's loss.")

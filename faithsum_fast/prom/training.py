@@ -20,6 +20,8 @@ RECORD = "training.json"
 MOST_STEPS, MOST_WARMUP_STEPS = 30_000, 500  # the authors' fine-tuning
 # The paper's rates and passes. Its 30,000 steps go nearly 7 times over CNN/DailyMail.
 FINE_TUNING, PRE_TRAINING = (5e-5, 7), (1e-6, 2)
+# Chosen with bart-base on validation articles. σ(3.5) is 0.97, so no token's loss starts more than 0.03 above BART's.
+POINTING_GATE_BIAS, POINTING_WEIGHTS, POINTING_BIAS = 3.5, (200.0, 2.0), -7.0
 _SCHEDULE = ("steps", "learning_rate", "warmup_steps")
 
 
@@ -174,10 +176,24 @@ def _starting_model(options: Training, open_by_default: bool) -> tuple[Any, Any]
         model = PromForConditionalGeneration.from_bart(
             model, open_gate, **settings, copy_loss_weight=options.copy_loss_weight
         )
+        if open_gate and options.open_gate is None and options.mixture == "probabilities":
+            _start_pointing(model)
     elif options.open_gate is not None or options.mixture:
         raise FaithsumError("plain BART has no gate or mixture: leave out --open-gate, --random-gate and --mixture")
     model.config.prefix = PREFIX
     return model, tokenizer
+
+
+@torch.no_grad()
+def _start_pointing(model: PromForConditionalGeneration) -> None:
+    """Gives copying a small share, and aims it where the decoder attends.
+
+    Adam moves a weight by about the rate in each step, so a short run never gets there from random values.
+    """
+    model.copy_gate.bias.fill_(POINTING_GATE_BIAS)
+    if model.config.mechanism == "prom":
+        model.copy_weight.weight.copy_(torch.tensor([POINTING_WEIGHTS]))
+        model.copy_weight.bias.fill_(POINTING_BIAS)
 
 
 def _arguments(options: Training, schedule: _Schedule, output: Path) -> TrainingArguments:

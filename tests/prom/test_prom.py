@@ -185,6 +185,19 @@ def test_by_default_prepared_pairs_leave_what_bart_writes(work, bart):
         assert "leave out" in faithsum("train", "pairs.jsonl", *start, "--random-gate", "-o", "no", status=2).stderr
 
 
+@pytest.mark.parametrize("mechanism", ["prom", "pointer-generator"])
+def test_mixed_probabilities_start_by_copying_a_little(work, bart, mechanism):
+    options = "--mixture", "probabilities", "--mechanism", mechanism, "--steps", 1, "--learning-rate", 0
+    faithsum("train", "pairs.jsonl", *SMALL, *options, "-o", "pointing")
+    faithsum("train", "pairs.jsonl", *SMALL, *options, "--open-gate", "-o", "open")
+    pointing, opened, own = (
+        model(SOURCE[:1], labels=TARGET[:1]).logits[0].softmax(-1)
+        for model in (Prom.from_pretrained("pointing"), Prom.from_pretrained("open"), bart)
+    )
+    assert (pointing > 0.97 * own).all() and (pointing - 0.97 * own)[:, SOURCE[0].unique()].sum(1).min() > 0.029
+    torch.testing.assert_close(opened, own, rtol=0, atol=1e-4)
+
+
 def test_a_resumed_run_keeps_its_gate_and_schedule(work):
     options = "train", "pairs.jsonl", *SMALL, "-o", "out"
     faithsum(*options, "--random-gate", "--steps", 2, "--learning-rate", 0.01, "--warmup-steps", 1)
