@@ -32,6 +32,12 @@ def prom() -> None:
     "--set", "sets", multiple=True, default=["natural", "chunked"], type=click.Choice(["natural", "chunked", "lead"])
 )
 @option("--min-density", default=3.0, type=click.FloatRange(0), help="The least fragment density of a kept pair.")
+@option(
+    "--openings",
+    default=3,
+    type=click.IntRange(0),
+    help="For each kept pair, add this many whose summary stays in the document. The paper has 0.",
+)
 @option("--by-line", is_flag=True, help="Take each line of a text file as a passage.")
 @input_options
 @worker_options
@@ -41,6 +47,7 @@ def prepare(
     overwrite: bool,
     sets: tuple[str, ...],
     min_density: float,
+    openings: int,
     by_line: bool,
     workers: int | None,
     ray_address: str | None,
@@ -55,7 +62,7 @@ def prepare(
     from faithsum_fast.prom.pairs import pairs_of_each
     from faithsum_fast.prom.passages import read_passages
 
-    passages = pairs = failed = 0
+    passages = pairs = failed = owed = 0
     with refusals(), ExitStack() as stack:
         source = input_from(files, options)
         check_output(output, source.all_files, overwrite, source.paths)
@@ -75,8 +82,12 @@ def prepare(
                 failed += 1
                 say(printable(f"Error: {found}"), sys.stderr)
                 continue
-            passages, pairs = passages + 1, pairs + len(found)
-            for pair in found:
+            kept, opening = found
+            owed += openings * len(kept)
+            if owed and opening:  # a passage has one opening, so the next passages give the rest
+                kept, owed = [*kept, opening], owed - 1
+            passages, pairs = passages + 1, pairs + len(kept)
+            for pair in kept:
                 write_row(file, pair)
         if not pairs:
             read = "1 passage" if passages == 1 else f"{passages} passages"
@@ -117,7 +128,9 @@ def prepare(
 @option("--steps", type=_COUNT, help="[default: 7 passes, or 2 over prepared pairs; at most 30000]")
 @option("--batch-size", default=8, type=_COUNT, help="For each process.")
 @option("--accumulate", default=1, type=_COUNT, help="Batches in a step.")
-@option("--learning-rate", type=click.FloatRange(0), help="[default: 5e-5, or 1e-6 for prepared pairs]")
+@option(
+    "--learning-rate", type=click.FloatRange(0), help="[default: 5e-5, or 1e-6 for prepared pairs with few openings]"
+)
 @option("--warmup-steps", type=click.IntRange(0), help="[default: a tenth of the steps; at most 500]")
 @option("--max-source-tokens", default=1024, type=click.IntRange(3))
 @option("--max-target-tokens", default=128, type=click.IntRange(3))

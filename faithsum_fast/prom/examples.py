@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.models.prom import IGNORED
-from faithsum_fast.prom.pairs import SETS
+from faithsum_fast.prom.pairs import OPENING, SETS
 
 
 def copy_labels(source: Sequence[int], target: Sequence[int], n: int) -> list[int]:
@@ -41,7 +41,7 @@ class Examples(torch.utils.data.Dataset[dict[str, list[int]]]):
         """With no `n` there are no copy labels."""
         self._path, self._tokenizer, self._limits, self._n = path, tokenizer, (most_source, most_target), n
         self._offsets, self.cut = array("q"), 0
-        self.prepared = 0  # rows that `prom prepare` wrote
+        self.moved = self.openings = 0  # the two kinds of rows that `prom prepare` writes
         with path.open("rb") as lines:
             offset = 0
             for number, line in enumerate(lines, 1):
@@ -51,7 +51,8 @@ class Examples(torch.utils.data.Dataset[dict[str, list[int]]]):
                         self.cut += any(cut for _, cut in self._encoded(row))
                     except (ValueError, TypeError) as error:
                         raise FaithsumError(f"{path}, line {number}: {error}") from error
-                    self.prepared += row.get("set") in SETS
+                    self.moved += row.get("set") in SETS
+                    self.openings += row.get("set") == OPENING
                     self._offsets.append(offset)
                 offset += len(line)
         if not self._offsets:

@@ -6,7 +6,8 @@ from typing import Any
 
 from faithsum_fast.ops.backend import native
 
-SETS = ("natural", "chunked", "lead")
+SETS = ("natural", "chunked", "lead")  # the paper's, whose summaries are taken out of their documents
+OPENING = "opening"
 LEAST_SENTENCES, CHUNK_SENTENCES, LEAD_SENTENCES = 4, 8, 3
 SUMMARY_SHARE = 0.25
 
@@ -56,6 +57,17 @@ def pairs_of(sentences: Sequence[str], sets: Sequence[str], least_density: float
                 yield {"document": document, "reference": summary, "set": name}
 
 
+def opening_of(sentences: Sequence[str]) -> dict[str, str] | None:
+    """A pair that keeps its summary in its document: the lead of the passage's first chunk."""
+    if len(sentences) < LEAST_SENTENCES:
+        return None
+    document, summary = (" ".join(sentences[:count]) for count in (CHUNK_SENTENCES, LEAD_SENTENCES))
+    return {"document": document, "reference": summary, "set": OPENING}
+
+
 def pairs_of_each(sets: Sequence[str], least_density: float, passages: Sequence[Any]) -> list[Any]:
-    """For each passage its pairs. An error in place of a passage stays in its place."""
-    return [each if isinstance(each, Exception) else list(pairs_of(each, sets, least_density)) for each in passages]
+    """For each passage its pairs and its opening. An error in place of a passage stays in its place."""
+    return [
+        each if isinstance(each, Exception) else (list(pairs_of(each, sets, least_density)), opening_of(each))
+        for each in passages
+    ]

@@ -19,7 +19,8 @@ from faithsum_fast.prom.examples import PREFIX, Examples
 RECORD = "training.json"
 MOST_STEPS, MOST_WARMUP_STEPS = 30_000, 500  # the authors' fine-tuning
 # The paper's rates and passes. Its 30,000 steps go nearly 7 times over CNN/DailyMail.
-FINE_TUNING, PRE_TRAINING = (5e-5, 7), (1e-6, 2)
+RATE, PRE_TRAINING_RATE = 5e-5, 1e-6
+PASSES, PRE_TRAINING_PASSES = 7, 2
 # Chosen with bart-base on validation articles. σ(3.5) is 0.97, so no token's loss starts more than 0.03 above BART's.
 POINTING_GATE_BIAS, POINTING_WEIGHTS, POINTING_BIAS = 3.5, (200.0, 2.0), -7.0
 _SCHEDULE = ("steps", "learning_rate", "warmup_steps")
@@ -105,8 +106,7 @@ def train(options: Training, output: Path, resume: bool) -> None:
             if rows is not None and rows.cut:
                 print(f"Note: {rows.cut} of {len(rows)} {name} pairs are cut to the token limits", file=sys.stderr)
         print(
-            f"Pairs: {len(examples)}, of which prepared: {examples.prepared}. Steps: {schedule.steps}, of which "
-            f"warm-up: {schedule.warmup_steps}. Learning rate: {schedule.learning_rate:g}.",
+            f"Steps: {schedule.steps}. Warm-up: {schedule.warmup_steps}. Learning rate: {schedule.learning_rate:g}.",
             file=sys.stderr,
         )
         output.mkdir(parents=True, exist_ok=True)
@@ -120,9 +120,10 @@ def train(options: Training, output: Path, resume: bool) -> None:
 def _schedule(options: Training, examples: Examples) -> _Schedule:
     """Fills in what was left out, from the number and kind of the pairs.
 
-    A prepared pair's summary is not in its document, so at the fine-tuning rate a few of them teach BART to invent.
+    A summary that was moved out of its document teaches BART to invent, so data that is mostly such gets the low rate.
     """
-    rate, passes = PRE_TRAINING if 2 * examples.prepared > len(examples) else FINE_TUNING
+    rate = PRE_TRAINING_RATE if 2 * examples.moved > len(examples) else RATE
+    passes = PRE_TRAINING_PASSES if 2 * (examples.moved + examples.openings) > len(examples) else PASSES
     at_once = options.batch_size * options.accumulate * int(os.environ.get("WORLD_SIZE", "1"))
     steps = options.steps or min(MOST_STEPS, passes * math.ceil(len(examples) / at_once))
     return _Schedule(

@@ -162,9 +162,11 @@ def record_of(folder):
 def test_the_schedule_follows_the_number_and_kind_of_the_pairs(work, monkeypatch):
     monkeypatch.setattr("transformers.Trainer.train", lambda *_, **__: None)
     plain = json.dumps({"document": "One two.", "reference": "One.", "set": "train"}) + "\n"
-    prepared = (work / "pairs.jsonl").read_text().splitlines(keepends=True)[0]
+    written = {json.loads(line)["set"]: line for line in (work / "pairs.jsonl").read_text().splitlines(keepends=True)}
+    prepared, opening = written["chunked"], written["opening"]
     cases = [
         (prepared * 20 + plain, "", (6, 0, 1e-6)),
+        (prepared * 6 + opening * 18, "", (6, 0, 5e-5)),
         (prepared + plain * 20, "--accumulate 2", (14, 1, 5e-5)),
         (plain * 4300, "--batch-size 1", (30000, 500, 5e-5)),
         (prepared, "--steps 30000 --learning-rate 5e-5 --warmup-steps 0", (30000, 0, 5e-5)),
@@ -175,12 +177,27 @@ def test_the_schedule_follows_the_number_and_kind_of_the_pairs(work, monkeypatch
         assert record_of(work / str(number)) == expected and f"Learning rate: {expected[2]:g}." in said
 
 
-def test_by_default_prepared_pairs_leave_what_bart_writes(work, bart):
-    faithsum("train", "pairs.jsonl", *SMALL, "-o", "gentle")
+def test_openings_follow_each_kept_pair(tmp_path):
+    plain = [" ".join(f"Line p{number}s{line}." for line in range(10)) for number in range(5)]
+    dense = "Cats purr. The big dog ran home. Owls hoot. The big dog ran home."
+    (tmp_path / "raw.txt").write_text("\n\n".join([plain[0], dense, "Too short.", *plain[1:]]))
+
+    def prepared(*options):
+        faithsum("prepare", tmp_path / "raw.txt", "-o", tmp_path / "out.jsonl", "--overwrite", *options)
+        return [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+
+    rows = prepared()
+    assert [row["set"] for row in rows] == ["natural", *["opening"] * 3] and prepared("--openings", 0) == rows[:1]
+    assert rows[3]["reference"] == "Line p2s0. Line p2s1. Line p2s2."
+    assert rows[3]["document"] == plain[2].removesuffix(" Line p2s8. Line p2s9.")
+
+
+def test_by_default_training_starts_from_what_bart_writes(work, bart):
+    faithsum("train", "pairs.jsonl", *SMALL, "--learning-rate", 0, "--steps", 1, "-o", "gentle")
     faithsum("train", "pairs.jsonl", *SMALL, "--random-gate", "--steps", 1, "-o", "shut")
     wanted = bart(**INPUTS, labels=TARGET).logits
     gentle, shut = (Prom.from_pretrained(name)(**INPUTS, labels=TARGET).logits - wanted for name in ("gentle", "shut"))
-    assert 0 < gentle.abs().max() < 0.1 < 1 < shut.abs().max()
+    assert gentle.abs().max() < 0.01 < 1 < shut.abs().max()
     for start in (["--model", "gentle"], ["--model", "bart", "--mechanism", "none"]):
         assert "leave out" in faithsum("train", "pairs.jsonl", *start, "--random-gate", "-o", "no", status=2).stderr
 
