@@ -29,7 +29,8 @@ class T5Answers(T5):
             keys, values = (each.split(lengths) for each in decoder.crosses[layer].key_value.each(states))
             return torch.cat(list(map(self._attend, query.split(1), keys, values)))
 
-        return self.project(decoder.run(packed.residual, lambda _, *qkv: packed.attend(*qkv, own), attend_source))
+        hidden = decoder.run(packed.residual, lambda _, q, k, v: packed.attend(q, k, v, own), attend_source)
+        return self.project(hidden)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """From one query [1, heads·head_dim] to its source's rows. T5 does not scale the scores."""
