@@ -7,6 +7,7 @@ from typing import Any
 from faithsum_fast.attribution.heads import Head, check_heads
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.kvcache.budget import Budget
+from faithsum_fast.methods.keys import OWN_KEYS
 from faithsum_fast.methods.listener import Listener
 from faithsum_fast.methods.settings import Settings, check_count
 from faithsum_fast.methods.tasks import Task
@@ -45,11 +46,16 @@ class Options:
         heads = inherited.pop("heads", None)  # a result holds the heads themselves, and the setting names a file
         if heads is not None:
             check_heads(heads)
+        if "question" in columns and "style" not in inherited and rest.get("instruction") and not rest.get("style"):
+            rest["style"] = "prose"  # an instruction alone would choose a style that takes no question
         settings = Settings.of(rest, task.settings, inherited)
         given = frozenset(name for name, value in rest.items() if value is not None)
         if "max_new_tokens" in given:  # the default limit depends on the model, so it is checked in `with_defaults`
             settings.check_lengths()
         task.check(settings, columns)
+        has_keys = callable(settings.attribution) or any(role in columns for role in OWN_KEYS)
+        if has_keys and not settings.decoding.drafts and "method" not in {*given, *inherited}:
+            raise FaithsumError("the prompt has no {key_sentences}, so yours would not be used")
         heads = None if "heads" in given else heads
         speculate, threaded = (value is not False for value in switches.values())
         return cls(task, settings, given, frozenset(inherited), heads, columns, batch_size, memory, speculate, threaded)

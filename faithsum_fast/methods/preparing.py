@@ -163,7 +163,9 @@ def _fill(task: Task, settings: Settings, context: MethodContext, info: ModelInf
     handler(Changes(most, settings.max_sentences, settings.question))
 
     def fill(document: Document, result: Summary) -> Recipe[None]:
-        yield from handler(changes := Changes.of(settings, most, document, result)).fill(document, result)
+        yield from handler(changes := Changes.of(settings, context.config.context, document, result)).fill(
+            document, result
+        )
         if task.writes and changes.question is None and (warning := narrowness(document, result)):
             result.warnings.append(warning)
 
@@ -173,6 +175,6 @@ def _fill(task: Task, settings: Settings, context: MethodContext, info: ModelInf
 def _recipes(settings: Settings, context: MethodContext, info: ModelInfo) -> Recipes:
     if (checkpoint := Checkpoint.of(info)) is not None:
         return BartRecipes(settings, context, checkpoint)
-    if settings.question is not None and settings.sizes_itself and not settings.needs_question:
+    if settings.question is not None and settings.sizes_itself:
         return AnswerRecipes(settings, context)
     return (VerifiedRecipes if settings.decoding.repairs else PromptedRecipes)(settings, context)

@@ -14,11 +14,11 @@ from faithsum_fast.methods.long import IN_PARTS, LongDocumentHandler, blank
 from faithsum_fast.methods.rows import error_text
 from faithsum_fast.methods.settings import Settings
 from faithsum_fast.results.summary import Summary
+from faithsum_fast.text.endings import whole_sentences
 from faithsum_fast.text.limits import count_words, repeats
 from faithsum_fast.text.sentences import Document
 
-# Two sections that say the same seldom choose the same words, so fewer shared ones make a repetition here.
-REPEAT_SHARE = 0.7
+SENTENCE_TOKENS = 48  # that a limit of tokens must leave for each sentence, or sections would be cut short
 
 
 class _Sentence(NamedTuple):
@@ -38,11 +38,12 @@ class SectionWriter:
     ) -> None:
         """`whole` takes the documents that need no sections."""
         self._settings, self._whole, self._handler_for, self._listener = settings, whole, handler_for, listener
+        self._count = min(settings.length.expected_sentences, max(1, settings.max_new_tokens // SENTENCE_TOKENS))
 
     def fill(self, document: Document, result: Summary) -> Recipe[None]:
         members, fits = members_of(result), self._whole.fits(document)
         wanted = (members or is_long(document.text)) if fits else self._settings.long == "chunk"
-        sections = sections_of(document, members, self._settings.length.expected_sentences) if wanted else []
+        sections = sections_of(document, members, self._count) if wanted else []
         if len(sections) < 2 or (self._settings.decoding.drafts and has_own_keys(result)):
             return (yield from self._whole.fill(document, result))
         stream, progress = _Stream(self._settings, self._listener, result, sections), Progress(self._listener, result)
@@ -61,8 +62,7 @@ class SectionWriter:
     ) -> Recipe[Summary]:
         # The limit of words is kept when the sections are joined. A section's share of it would cut sentences.
         own = replace(self._settings, max_sentences=section.sentences, max_words=None, bullets=False, check=False)
-        count = self._settings.length.expected_sentences
-        least, most = (tokens * section.sentences // count for tokens in (own.min_new_tokens, own.max_new_tokens))
+        least, most = (tokens * section.sentences // self._count for tokens in (own.min_new_tokens, own.max_new_tokens))
         is_set = self._settings.max_new_tokens != self._settings.default_new_tokens
         most = max(1, least, most if is_set else own.default_new_tokens)
         own = replace(own, min_new_tokens=least, max_new_tokens=most)
@@ -77,7 +77,9 @@ class SectionWriter:
 
     def _join(self, result: Summary, sections: Sequence[Section], written: Sequence[Summary]) -> None:
         pairs, length = list(zip(sections, written, strict=True)), self._settings.length
-        sentences = _fitting(self._settings, [s for section, each in pairs for s in self._sentences(section, each)])
+        splitter = self._settings.splitting
+        ended = [(s, each) for s, each in pairs if each.finish_reason == "stop" or whole_sentences(str(each), splitter)]
+        sentences = _fitting(self._settings, [s for pair in ended or pairs for s in self._sentences(*pair)])
         result.summary, spans = length.laid_out([sentence.text for sentence in sentences])
         if self._settings.citations:
             result.citations = [
@@ -123,7 +125,7 @@ def _fitting(settings: Settings, sentences: Sequence[_Sentence]) -> list[_Senten
     """Without repetitions. While they have too many words the longest goes, but not the first, which sets the scene."""
     kept: list[_Sentence] = []
     for sentence in sentences:
-        if not repeats(sentence.text, [each.text for each in kept], REPEAT_SHARE):
+        if not repeats(sentence.text, [each.text for each in kept]):
             kept.append(sentence)
     length = settings.length
     while length.words and kept[1:] and count_words(length.laid_out([each.text for each in kept])[0]) > length.words:

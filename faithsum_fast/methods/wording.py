@@ -35,7 +35,11 @@ def wording_for(style: Style, instruction: str | None, length: Length, templates
         asks = length and length is not ARTICLE  # the user's words may ask for less
         style = style.instructed(f"{instruction.rstrip()} Write it {length.phrase()}." if asks else instruction)
     base = next((each for each in templates if each and DOCUMENT in each and KEY_SENTENCES not in each), None)
-    return TemplateStyle(style.instruction, style.points_instruction, style.length, base) if base else style
+    return (
+        TemplateStyle(style.instruction, f"Summarise the following points{style.length}:", style.length, base)
+        if base
+        else style
+    )
 
 
 def _prompt(template: Template, shares: bool = False) -> Prompt:

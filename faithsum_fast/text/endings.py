@@ -5,7 +5,7 @@ import re
 from faithsum_fast.text.sentences import SENTENCEX, Document, Range, Splitter, split_sentences
 
 _STOPS = ".!?。！？"
-_ENDS_SENTENCE = re.compile(rf"[{_STOPS}…][\"'”’»)\]*_]*$")
+_ENDS_SENTENCE = re.compile(rf"[{_STOPS}…।۔؟][\"'”“’»«)\]*_]*$")
 _LIST_NUMBER = re.compile(r"\d{1,2}\.")
 
 

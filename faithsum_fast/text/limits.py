@@ -4,9 +4,9 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from difflib import SequenceMatcher
 from itertools import islice
 from typing import NamedTuple
+from unicodedata import category
 
 from faithsum_fast.text.endings import whole_sentences
 from faithsum_fast.text.sentences import Range, Splitter
@@ -16,37 +16,38 @@ ARTICLE_SENTENCES = 3
 MOST_SENTENCES = 12  # of a summary whose length nobody set
 SENTENCE_WORDS = 30  # about what a summary's sentence has
 LEAST_SENTENCE_WORDS = 6  # with fewer words left, no further sentence is begun
-REPEAT_SHARE = 0.9  # a sentence is a repetition if this share of its words are in one earlier sentence
 BULLET = "- "
 
 _NUMBERS = "one two three four five six seven eight nine ten eleven twelve"
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, Japanese and Chinese: two characters count as a word
 _WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|[^\s{_UNSPACED}]+")
-_MARKER = re.compile(r"(?:[-*•]|\d{1,2}[.)])(?:\s+|$)")
-_LABEL = re.compile(r"[#*_\s]*(?:summary|highlights|answer|key (?:points|sentences|facts))[*_]*(?::|$)[*_]*\s*", re.I)
-_DATELINE = re.compile(r"(?:[A-Z][\w.,' ]{0,30})?\((?:AFP|AP|CNN|Reuters)\)(?:\s*[-–—]+\s*|(?=[A-Z0-9\"“]))")
+_FILLERS = frozenset({"a", "an", "the", "also"})
+_MARKER = re.compile(r"[-*•]\s+|(\d{1,2})[.)]\s+")
+_ABOUT_ITSELF = r"summary|highlights|(?:key|main|bullet|important) (?:points?|sentences|facts)|摘要|要約"
+_LABEL = re.compile(rf"[#*_\s]*(?:answer|{_ABOUT_ITSELF})[*_]*(?:[:：]|$)[*_]*\s*", re.I)
 _PREAMBLE = re.compile(
-    r"(?:(?:sure|certainly|of course)(?:[!.]|,(?= here))\s*)?(?:here(?: is| are|['’]s)\b[^:.\n]*:\s*)?", re.I
+    r"(?:(?:sure|certainly|of course)(?:[!.]|,(?= here))\s*)?"
+    rf"(?:here(?: is| are|['’]s)\b[^:.\n]*(?:{_ABOUT_ITSELF}|sentence)[^:.\n]*[:.](?:\s+|$))?",
+    re.I,
 )
+_DATELINE = re.compile(r"(?:[A-Z][\w.,' ]{0,30})?\((?:AFP|AP|CNN|Reuters)\)(?:\s*[-–—]+\s*)?(?=[A-Z0-9\"“])")
+# A whole line: a heading, or one that announces the summary.
+_NO_SENTENCE = re.compile(rf"#+ .*|\*\*[^*]*[^*.!?]\*\*|.*(?:{_ABOUT_ITSELF}).*[:：][*_]*", re.I)
 
 
 def count_words(text: str, enough: int | None = None) -> int:
     return sum(1 for _ in islice(_WORD.finditer(text), enough))
 
 
-def repeats(sentence: str, earlier: Sequence[str], share: float = REPEAT_SHARE) -> bool:
-    """Whether one earlier sentence has this share of its words in the same order, and all of its numbers."""
+def repeats(sentence: str, earlier: Sequence[str]) -> bool:
+    """Whether it is an earlier sentence, or most of one from its start. One other word may make another fact."""
     own = _words(sentence)
-    numbers = {word for word in own if word[0].isdigit()}
-    for theirs in map(_words, earlier):
-        shared = sum(block.size for block in SequenceMatcher(None, own, theirs, autojunk=False).get_matching_blocks())
-        if shared >= share * len(own) and numbers <= set(theirs):
-            return True
-    return False
+    return any(theirs[: len(own)] == own and 2 * len(own) >= len(theirs) for theirs in map(_words, earlier))
 
 
 def _words(text: str) -> list[str]:
-    return re.findall(r"\w+", text.casefold())
+    words = ("".join(each for each in word if category(each)[0] in "LMN") for word in text.casefold().split())
+    return [word for word in words if word and word not in _FILLERS]
 
 
 def default_sentences(document: str, members: int = 1) -> int:
@@ -126,6 +127,8 @@ class Length:
         """The summary, and the range of each sentence in it, which includes its bullet."""
         text, spans = "", []
         for sentence in sentences:
+            if not self.bullets and re.search("[a-z0-9]$", text):  # it was an item of a list
+                text, spans[-1] = f"{text}.", (spans[-1][0], len(text) + 1)
             text += ("\n" if self.bullets else " ") if text else ""
             spans.append((len(text), len(text := text + BULLET * self.bullets + sentence)))
         return text, spans
@@ -140,13 +143,22 @@ def _spelled(count: int) -> str:
 
 
 def _sentences(text: str, splitter: Splitter) -> Iterator[Range]:
-    """Those that say something: no label, list marker or dateline, and no line that only announces the summary."""
-    first = True
+    """Those that say something: no preamble, heading, label, list marker or dateline."""
+    first, items = True, 0
+    # Many languages write an ordinal as "1.", so there one number alone makes no list.
+    may_count = splitter.language == "en" or "\n2" in text
     for start, end in splitter.spans(text):
         opens_line = first or text[:start].rstrip(" \t").endswith("\n")
-        for pattern in (_PREAMBLE, _DATELINE) * first + (_LABEL, _MARKER) * opens_line:
+        is_line = opens_line and not text[end:].partition("\n")[0].strip()
+        if is_line and _NO_SENTENCE.fullmatch(text, start, end):
+            continue
+        for pattern in (_PREAMBLE,) * first + (_LABEL,) * opens_line:
             start = found.end() if (found := pattern.match(text, start, end)) else start
-        announces = first and text[start:end].rstrip("*_").endswith(":") and text[end:].lstrip(" ").startswith("\n")
-        if _words(text[start:end]) and not announces:
+        marker = _MARKER.match(text, start, end) if opens_line else None
+        if marker and (not marker[1] or (may_count and int(marker[1]) == items + 1)):
+            start, items = marker.end(), items + bool(marker[1])
+        if first and (dateline := _DATELINE.match(text, start, end)):
+            start = dateline.end()
+        if any(map(str.isalnum, text[start:end])):
             first = False
             yield start, end

@@ -33,7 +33,8 @@ def summarizer(llama, tokenizer):
 def test_the_papers_prompts_as_templates_give_the_built_in_tokens(summarizer, method, prompt, negative):
     built_in = list(summarizer.summarize(DOCUMENTS, method, style="cnndm", **SHORT))
     rows = [{"document": text, "keys": each.key_sentences} for text, each in zip(DOCUMENTS, built_in, strict=True)]
-    own = summarizer.summarize(rows, prompt=prompt, negative_prompt=negative, key_sentences_column="keys", **SHORT)
+    column = "keys" if built_in[0].key_sentences else None
+    own = summarizer.summarize(rows, prompt=prompt, negative_prompt=negative, key_sentences_column=column, **SHORT)
     for found, expected in zip(own, built_in, strict=True):
         assert found.token_ids == expected.token_ids and found.draft is None
         assert found.prompts == {name: text for name, text in expected.prompts.items() if name != "draft"}
@@ -120,6 +121,7 @@ def test_a_question_and_a_system_prompt_reach_the_model_as_text(summarizer, toke
         ({"instruction": "Article: {document} TL;DR:"}, "--prompt"),
         ({"attribution": lambda: 0}, "must take"),
         ({"attribution": len, "scores_column": "s"}, "give one of them"),
+        ({"prompt": BASE, "scores_column": "s"}, "would not be used"),
         ({"temperature": -1}, "temperature"),
         ({"top_p": 0}, "top_p"),
         ({"max_words": 0}, "max_words"),

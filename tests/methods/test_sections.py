@@ -7,8 +7,11 @@ from itertools import pairwise
 import pytest
 
 from faithsum_fast import Summarizer, Summary
+from faithsum_fast.methods import sections
+from faithsum_fast.methods.changes import Changes
 from faithsum_fast.methods.coverage import narrowness, sections_of
 from faithsum_fast.methods.keys import covering
+from faithsum_fast.methods.settings import Settings
 from faithsum_fast.methods.tasks import SUMMARIZE
 from faithsum_fast.options import Options
 from faithsum_fast.summarizer import prepare_method
@@ -16,7 +19,7 @@ from faithsum_fast.text.sentences import Document, split_sentences
 from tests.support import opening, tiny_model
 
 LONG = " ".join(f"Boat {number} left the north quay at dawn with a crew of {number % 7}." for number in range(170))
-SHORT = {"max_new_tokens": 24, "min_new_tokens": 24}
+SHORT = {"max_new_tokens": 192, "min_new_tokens": 12}
 
 
 class Heard:
@@ -70,30 +73,30 @@ def test_sections_cover_the_document_and_share_out_the_sentences(seed):
     count, wanted = len(document.spans), rng.randint(1, 14)
     starts = sorted({0, *rng.sample(range(count), rng.randint(0, min(count, 6)))})
     members = list(pairwise([*starts, count])) if starts[1:] else []
-    sections = sections_of(document, members, wanted)
-    assert [first for first, _, _ in sections] == [0, *(end for _, end, _ in sections[:-1])]
-    assert sections[-1].end == count and all(first < end and share > 0 for first, end, share in sections)
-    assert min(wanted, count) <= sum(section.sentences for section in sections) <= wanted
+    found = sections_of(document, members, wanted)
+    assert [first for first, _, _ in found] == [0, *(end for _, end, _ in found[:-1])]
+    assert found[-1].end == count and all(first < end and share > 0 for first, end, share in found)
+    assert min(wanted, count) <= sum(section.sentences for section in found) <= wanted
     if len(members) <= wanted:
-        assert set(starts) <= {section.first for section in sections}
+        assert set(starts) <= {section.first for section in found}
 
 
 @pytest.mark.parametrize("context", [512, 16384])
-def test_every_section_reaches_the_summary_whether_or_not_the_document_fits(tokenizer, context):
+def test_every_section_reaches_the_summary_whether_or_not_the_document_fits(tokenizer, context, monkeypatch):
+    monkeypatch.setattr(sections, "whole_sentences", lambda text, _: text)  # a random model ends no sentence
     summarizer = Summarizer(tiny_model("llama", max_position_embeddings=context), tokenizer)
     result, listener = heard(summarizer, LONG, max_sentences=3, logprobs=True, **SHORT)
     bounds = [part["sentences"] for part in result.parts]
     assert len(bounds) == 3 and [first for first, _ in bounds] + [170] == [0, *(end for _, end in bounds)]
-    assert result.summary == " ".join(part["summary"] for part in result.parts)
     for citation, part in zip(result.citations, result.parts, strict=True):
-        assert result.summary[slice(*citation["span"])] == part["summary"]
+        assert result.summary[slice(*citation["span"])].startswith(part["summary"])
         assert all(index in range(*part["sentences"]) for index in citation["sources"])
         assert len(citation["weights"]) == len(citation["sources"])
     assert {sum(index >= first for first, _ in bounds) for index in result.key_sentences} == {1, 2, 3}
-    assert len(result.scores) == 170 and len(result.logprobs) == len(result.token_ids) == 24
+    assert len(result.scores) == 170 and len(result.logprobs) == len(result.token_ids) <= 192
     assert any("too long" in warning for warning in result.warnings) == (context == 512)
     assert listener.parts[0] == (0, 3) and listener.parts[-1][0] == listener.parts[-1][1]
-    assert listener.texts[-1].split() == result.summary.split()
+    assert listener.texts[-1].replace(".", "").split() == result.summary.replace(".", "").split()
 
 
 def test_sections_keep_to_a_limit_of_words(tokenizer):
@@ -120,3 +123,16 @@ def test_a_narrow_summary_is_named():
     assert warning(LONG, [15], [140]) is None and warning(LONG[:4000], [1], [2]) is None
     places = [{"document": name} for name in "aabc"]
     assert "only 2 of the 3 documents" in warning("One. Two. Three. Four.", [0], [1, 3], locations=places)
+
+
+def test_the_default_length_follows_what_is_read_and_the_minimum():
+    def sentences(text, **options):
+        row = Summary(0, {"question": 7}, {})  # a column of this name that is no question
+        return Changes.of(Settings(**options), 1024, Document.split(text), row).max_sentences
+
+    assert [sentences(LONG), sentences(LONG, long="truncate"), sentences("Hi.", min_new_tokens=100)] == [4, None, 5]
+
+
+def test_a_low_limit_of_tokens_makes_fewer_sections(tokenizer):
+    summarizer = Summarizer(tiny_model("llama", max_position_embeddings=16384), tokenizer)
+    assert len(summarizer.summarize(LONG, "plain", max_new_tokens=96).parts) == 2

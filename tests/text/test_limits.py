@@ -26,6 +26,10 @@ def kept(length, text, finished=True):
         f"**Summary:** {A}\n\n{B} {C}",
         f"## Summary\n- {A}\n* {B}\n• {C}",
         f"{A} {B} {A} {B} {C}",
+        f"# Team arrives\n\n{A} {B} {C}",
+        f"**Team arrives**\n{A} {B} {C}",
+        f"Here is a summary of the text. {A} {B} {C}",
+        f"以下是摘要：\n{A} {B} {C}",
         f"Lausanne, Switzerland (CNN){A} {B} {C}",
         f"LONDON (Reuters) - {A} {B} {C}",
     ],
@@ -45,12 +49,24 @@ def test_preambles_markers_and_repetitions_are_dropped(text):
         "Lee won in 2010. Lee won in 2012.",
         "Lee beat Ray. Ray beat Lee.",
         "No. He said no.",
+        "The Senate did not approve the bill. The Senate did approve the bill.",
+        "Alice will write the report. Bob will write the report.",
+        "Here's why the vote at 10:30 failed.",
+        "The Associated Press (AP) – a news agency – was banned.",
+        "3. October came.",
+        "42.",
         "The Associated Press (AP) said so.",
         "The Associated Press (AP) Stylebook says so.",
     ],
 )
 def test_sentences_that_only_look_like_those_stay(text):
     assert " ".join(kept(Length(3), text)[0]) == text
+
+
+def test_a_list_keeps_its_lead_in_and_its_items_stay_apart():
+    sentences = kept(Length(3), "The council approved these:\n- A new school\n- A tax cut")[0]
+    summary, spans = Length(3).laid_out(sentences)
+    assert summary == "The council approved these: A new school. A tax cut" and spans[1] == (28, 41)
 
 
 def test_a_text_is_full_only_once_its_last_sentence_is_known_to_have_ended():
@@ -83,7 +99,7 @@ def test_limits_hold_and_stopping_early_keeps_the_same_text(seed):
     assert [summary[start:end] for start, end in spans] == ["- " * length.bullets + each for each in whole]
     ends = (end for end in range(1, len(text)) if text[end].isspace())
     if (stop := next((end for end in ends if kept(length, text[:end], finished=False)[1]), None)) is not None:
-        assert kept(length, text[:stop])[0] == whole[: len(kept(length, text[:stop])[0])]
+        assert kept(length, text[:stop])[0] == whole
 
 
 def test_the_default_length_grows_with_the_document():
