@@ -30,7 +30,8 @@ _PREAMBLE = re.compile(
     rf"(?:here(?: is| are|['’]s)\b[^:.\n]*(?:{_ABOUT_ITSELF}|sentence)[^:.\n]*[:.](?:\s+|$))?",
     re.I,
 )
-_DATELINE = re.compile(r"(?:[A-Z][\w.,' ]{0,30})?\((?:AFP|AP|CNN|Reuters)\)(?:\s*[-–—]+\s*)?(?=[A-Z0-9\"“])")
+_AGENCY = r"\((?:AFP|AP|CNN|Reuters)\)"
+_DATELINE = re.compile(rf"(?:{_AGENCY} |(?:[A-Z][\w.,' ]{{0,30}})?{_AGENCY}(?:\s*[-–—]+\s*)?)(?=[A-Z0-9\"“])")
 # A whole line: a heading, or one that announces the summary.
 _NO_SENTENCE = re.compile(rf"#+ .*|\*\*[^*]*[^*.!?]\*\*|.*(?:{_ABOUT_ITSELF}).*[:：][*_]*", re.I)
 

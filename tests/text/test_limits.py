@@ -31,6 +31,7 @@ def kept(length, text, finished=True):
         f"Here is a summary of the text. {A} {B} {C}",
         f"以下是摘要：\n{A} {B} {C}",
         f"Lausanne, Switzerland (CNN){A} {B} {C}",
+        f"(CNN) {A} {B} {C}",
         f"LONDON (Reuters) - {A} {B} {C}",
     ],
 )
