@@ -13,7 +13,7 @@ TOGETHER := --no-print-directory --jobs 4
 REQUIREMENTS := $(BIN)/python -c 'import sys, tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 	print(*sum((project["optional-dependencies"][extra] for extra in sys.argv[1:]), project["dependencies"]), sep="\n")'
 
-.PHONY: install demo test test-all pytest lint bench browser test-model
+.PHONY: install demo serve test test-all pytest lint bench browser test-model
 
 install:
 	@$(MAKE) $(TOGETHER) .venv/built .venv/packages
@@ -21,6 +21,11 @@ install:
 demo: install
 	$(BIN)/faithsum info
 	$(BIN)/faithsum summarize examples/article.txt
+
+# docs/server.md lists the options, as in: make serve ARGS='--port 8080 --quantize int8'
+serve:
+	@$(MAKE) $(TOGETHER) .venv/built .venv/serve-packages
+	$(BIN)/faithsum serve $(ARGS)
 
 test:
 	@$(MAKE) $(TOGETHER) lint test-model pytest
@@ -67,12 +72,17 @@ $(BIN)/pip:
 	$(PIP) --requirement $@.txt
 	touch $@
 
-.venv/test-packages: pyproject.toml constraints.txt | $(BIN)/pip
-	@$(REQUIREMENTS) test > $@.txt
+.venv/serve-packages: pyproject.toml constraints.txt | $(BIN)/pip
+	@$(REQUIREMENTS) serve > $@.txt
 	$(PIP) --requirement $@.txt
 	touch $@ .venv/packages
 
-.venv/bench-packages: pyproject.toml constraints.txt | $(BIN)/pip
-	@$(REQUIREMENTS) test bench > $@.txt
+.venv/test-packages: pyproject.toml constraints.txt | $(BIN)/pip
+	@$(REQUIREMENTS) serve test > $@.txt
 	$(PIP) --requirement $@.txt
-	touch $@ .venv/test-packages .venv/packages
+	touch $@ .venv/serve-packages .venv/packages
+
+.venv/bench-packages: pyproject.toml constraints.txt | $(BIN)/pip
+	@$(REQUIREMENTS) serve test bench > $@.txt
+	$(PIP) --requirement $@.txt
+	touch $@ .venv/test-packages .venv/serve-packages .venv/packages

@@ -27,6 +27,7 @@ from faithsum_fast.models.info import ModelInfo
 from faithsum_fast.models.pretrained import CheckSize, LoadedModel, load_model
 from faithsum_fast.options import Options
 from faithsum_fast.results.summary import Summary
+from faithsum_fast.text.chat import ChatEncoder
 from faithsum_fast.text.sentences import Document
 
 Row = str | Mapping[str, Any] | os.PathLike[str]
@@ -205,6 +206,10 @@ def prepare_method(summarizer: Summarizer, options: Options) -> PreparedMethod:
     method = summarizer._preparer.prepare(engine, info, options)
     summarizer._calls[method.quota] = engine
     return method
+
+
+def parts_of(summarizer: Summarizer) -> tuple[Engine, ModelInfo, ChatEncoder]:
+    return *summarizer._engine(), summarizer._preparer.encoder
 
 
 def calibrate(summarizer: Summarizer, documents: Iterable[Document] | None, memory: str | Budget | None) -> Calibration:

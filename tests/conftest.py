@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 from importlib.util import find_spec
 
 import pytest
@@ -17,6 +18,8 @@ from faithsum_fast.engine.engine import Engine
 from faithsum_fast.ops.backend import CPU_KERNELS, TRITON, use_backend
 from faithsum_fast.profiling.stand_ins import small_tokenizer
 from tests.support import SMOL, tiny_model
+
+BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 
 
 def pytest_collection_finish():
@@ -122,6 +125,16 @@ def model_folder(tmp_path_factory, llama, tokenizer):
     llama.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    program = next(filter(None, map(shutil.which, BROWSERS)), None)
+    assert program, f"these tests need one of {', '.join(BROWSERS)} on the PATH"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
 
 
 @pytest.fixture(scope="session")

@@ -78,7 +78,7 @@ void define_readers(nb::module_& module) {
 
 void define_decoding(nb::module_& module) {
   using Picked = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-  using Logprobs = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+  using Logprobs = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
   using Mass = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
   nb::class_<Lookup>(module, "Lookup")
       .def(nb::init<const Tokens&, const Tokens&>(), "prompt"_a, "draft_hint"_a)
@@ -114,7 +114,7 @@ void define_decoding(nb::module_& module) {
           [](Decoding& self, const std::vector<std::tuple<Tokens, int32_t, Listed<Span>>>& listed, int32_t beams,
              const Tokens& draft_hint, int32_t most, int32_t least, int32_t rule, const Tokens& end_tokens, int32_t first_penalised,
              int32_t ngram, const Listed<Sentence>& sentences, int32_t head_set, bool speculates, bool chosen_outside,
-             bool watched, bool logged, std::optional<int64_t> first_draw) {
+             bool watched, int32_t logged, std::optional<int64_t> first_draw) {
             std::vector<Sequence> sequences;
             for (const auto& [tokens, origin, spans] : listed) sequences.push_back({tokens, origin, records<Span>(spans)});
             return self.add({sequences, beams, Lookup(sequences.at(0).tokens, draft_hint), most, least, rule, end_tokens,
@@ -142,9 +142,10 @@ void define_decoding(nb::module_& module) {
       .def(
           "record",
           [](Decoding& self, Picked picked, std::optional<Logprobs> logprobs, Mass mass) {
-            if (logprobs && logprobs->size() != picked.size()) throw std::invalid_argument("there must be one log-probability for each token");
+            if (logprobs && logprobs->shape(0) != picked.size()) throw std::invalid_argument("there must be a row of log-probabilities for each token");
+            const size_t columns = logprobs ? logprobs->shape(1) : 0;
             nb::list named;
-            for (const int64_t id : self.record(picked.data(), logprobs ? logprobs->data() : nullptr, picked.size(), mass.data(), mass.shape(0), mass.shape(1))) {
+            for (const int64_t id : self.record(picked.data(), logprobs ? logprobs->data() : nullptr, picked.size(), columns, mass.data(), mass.shape(0), mass.shape(1))) {
               const SequenceGroup& group = self.at(id);
               const Tokens& tokens = group.sequences[0].tokens;
               named.append(nb::make_tuple(id, Tokens(tokens.end() - group.written, tokens.end()), group.stopped));

@@ -37,7 +37,7 @@ struct SequenceGroup {
   bool speculates;
   bool chosen_outside;  // its tokens come through `follow`, and not through `record`
   bool watched;         // `record` names it whenever it has new tokens
-  bool logged;          // it keeps each token's log-probability
+  int32_t logged;       // how many columns it keeps of each token's row of log-probabilities
   std::optional<int64_t> first_draw;  // if it samples, the number of its first token's random draw
 
   int32_t written = 0;
@@ -49,7 +49,7 @@ struct SequenceGroup {
   std::optional<Pair> deferred = {};  // the row and choice that give its last token, while that is a placeholder
   std::vector<Pair> copies = {};      // from slot, to slot: the keys that reordered beams need before their next step
   std::vector<float> mass = {};       // [written, sentences]
-  std::vector<float> logprobs = {};
+  std::vector<float> logprobs = {};   // [written, logged]
 
   bool ended() const { return stopped || written >= max_new_tokens; }
   bool waits() const { return in_step || ended(); }
@@ -151,17 +151,18 @@ class Decoding {
     return behind = true;
   }
 
-  // Takes the `count` tokens picked inside in the oldest step not yet recorded, with their log-probabilities, if any
-  // group keeps them, and the step's mass [rows, width]. A negative token says that none could be picked, and ends its
-  // group. Returns the groups that have ended, which the caller must remove, and the watched ones with new tokens.
-  std::vector<int64_t> record(const int64_t* picked, const float* logprobs, size_t count, const float* mass, size_t mass_rows, size_t width) {
+  // Takes the `count` tokens picked inside in the oldest step not yet recorded, with their log-probabilities
+  // [count, columns], if any group keeps them, and the step's mass [rows, width]. A negative token says that none could
+  // be picked, and ends its group. Returns the groups that have ended, which the caller must remove, and the watched
+  // ones with new tokens.
+  std::vector<int64_t> record(const int64_t* picked, const float* logprobs, size_t count, size_t columns, const float* mass, size_t mass_rows, size_t width) {
     const auto take = [&](SequenceGroup& group, size_t row, size_t choice) {
       const size_t sentences = group.sentences.size();
       if (choice >= count) throw std::invalid_argument("there must be one token for each choice");
       if (sentences && (row >= mass_rows || sentences > width)) throw std::invalid_argument("the mass lacks rows or sentences");
-      if (group.logged && !logprobs) throw std::invalid_argument("the log-probabilities are missing");
+      if (size_t(group.logged) > columns) throw std::invalid_argument("the log-probabilities are missing");
       if (sentences) group.mass.insert(group.mass.end(), mass + row * width, mass + row * width + sentences);
-      if (group.logged) group.logprobs.push_back(logprobs[choice]);
+      if (group.logged) group.logprobs.insert(group.logprobs.end(), logprobs + choice * columns, logprobs + choice * columns + group.logged);
       const int32_t token = int32_t(picked[choice]);
       group.stopped = token < 0 || std::count(group.end_tokens.begin(), group.end_tokens.end(), token);
       return token;

@@ -13,6 +13,7 @@ from faithsum_fast.cli.info import info
 from faithsum_fast.cli.processing import Interruption
 from faithsum_fast.cli.profile import profile
 from faithsum_fast.cli.prom import prom
+from faithsum_fast.cli.serve import serve
 from faithsum_fast.cli.summarize import summarize
 
 
@@ -26,7 +27,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[summarize, cite, calibrate, evaluate, compare, profile, prom, info],
+    commands=[summarize, cite, serve, calibrate, evaluate, compare, profile, prom, info],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__)

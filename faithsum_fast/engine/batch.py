@@ -63,7 +63,7 @@ class StepOutput(NamedTuple):
     """The next step may overwrite `mass`."""
 
     tokens: Tensor | None = None  # [choices made inside], on the CPU
-    logprobs: Tensor | None = None  # of those tokens, if any is logged; the others' mean nothing
+    logprobs: Tensor | None = None  # of those tokens, as `Sampler.tokens` gives them; only logged rows have meaning
     picks: abc.Sequence[Picked] = ()  # for the choices made outside
     log_odds: Tensor | None = None  # [targets], on the CPU
     mass: Tensor | None = None  # [read rows, sentences], on the CPU

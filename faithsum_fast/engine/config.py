@@ -69,6 +69,8 @@ class Quota:
     cache_tokens: int
     speculate: bool = True
     slot_bytes: int = 0
+    salt: str | None = None  # it shares cached prefixes only with calls that have the same
+    background: bool = False  # its work waits for that of other calls, and does not slow their steps much
     closed: bool = False
     thread: int = field(default_factory=get_ident)  # that made the call
 

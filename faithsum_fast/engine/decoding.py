@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -47,7 +47,7 @@ class _Numbering:
 
 
 class Decoding:
-    """Owns the groups whose prompts are cached. Without a `stop`, Python meets one only at its start and end."""
+    """Owns the groups whose prompts are cached. Python meets one that it does not watch only at its two ends."""
 
     def __init__(self) -> None:
         self.state = native.Decoding()
@@ -77,8 +77,8 @@ class Decoding:
             head_set=numbers[1],
             speculates=speculates,
             chosen_outside=best is not None,
-            watched=request.stop is not None,
-            logged=request.logprobs,
+            watched=request.stop is not None or request.watch is not None,
+            logged=request.logprobs * (1 + 2 * rule.alternatives),
             first_draw=first_draw(request.seed) + request.written if rule.temperature else None,
         )
         self._members[group.id] = group, owner, best, *numbers
@@ -139,18 +139,26 @@ class Decoding:
         try:
             if length := group.stopping_point(tokens, len(tokens) - stopped):
                 tokens, stopped = tokens[:length], True
+            if not stopped and len(tokens) < request.max_new_tokens:
+                if request.watch:
+                    request.watch(self._written(key, group, tokens, stopped))
+                return None
         except Exception as error:  # the caller's own, so it costs this request alone
             return error
-        if tokens[-1] == NOT_FINITE:
-            return NotFiniteError()
-        if not stopped and len(tokens) < request.max_new_tokens:
-            return None
-        mass, count = None, len(tokens)
+        return NotFiniteError() if tokens[-1] == NOT_FINITE else self._written(key, group, tokens, stopped)
+
+    def _written(self, key: int, group: SequenceGroup, tokens: list[int], stopped: bool) -> Generation:
+        request, count, mass, logprobs, alternatives = group.request, len(tokens), None, None, None
         if request.pooling:
             width = len(request.pooling.sentences)
             mass = torch.from_numpy(self.state.mass(key)[: count * width]).view(count, width)
-        logprobs = self.state.logprobs(key)[:count] if request.logprobs else None
-        return Generation(tokens, "stop" if stopped else "length", mass, logprobs=logprobs)
+        if request.logprobs:
+            rows = np.reshape(self.state.logprobs(key), (-1, 1 + 2 * request.rule.alternatives))[:count]
+            logprobs = rows[:, 0].tolist()
+            if request.rule.alternatives:
+                alternatives = rows[:, 1:].reshape(count, -1, 2)
+        reason: Literal["stop", "length"] = "stop" if stopped else "length"
+        return Generation(tokens, reason, mass, None, logprobs, alternatives, group.writers[0].cached)
 
     def _forget(self, key: int) -> None:
         group, _, _, rule, head_set = self._members.pop(key)

@@ -50,6 +50,10 @@ class Engine(SharedLoop):
         """A copy starts with an empty cache."""
         return Engine, (self.model, None, self.draft)
 
+    def configure(self, config: EngineConfig) -> None:
+        """For an owner that has no call open."""
+        self.config, self._backoff = config, Backoff(config)
+
     def quota(
         self,
         batch_size: int | None = None,
@@ -123,8 +127,9 @@ class Engine(SharedLoop):
         scheduler.config = self.runner.config = self._backoff.config
         scheduler.cache.kept_slots = scheduler.config.kept_slots
         scheduler.take_answers()
-        while scheduler.admit() and recipes.start_next():
-            pass
+        for background in (False, True):
+            while scheduler.admit(background) and recipes.start_next(background):
+                pass
         # Hold checker calls until they are half of the active requests, so they run as one batch.
         self._held_steps = self._held_steps + 1 if recipes.calls else 0
         if recipes.calls and (len(recipes.calls) >= scheduler.active or self._held_steps > MOST_HELD_STEPS):

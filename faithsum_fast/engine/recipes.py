@@ -50,12 +50,15 @@ class RecipeQueue:
         self.live[state.handle] = state
         self._waiting.setdefault(state.quota, deque()).append(state)
 
-    def start_next(self) -> bool:
-        """Sets one more recipe to work, if one waits and the batch has room for it."""
-        config, count = self._scheduler.config, len(self.active)
-        if count >= config.batch_size and (config.after_oom or all(count >= each.batch_size for each in self._waiting)):
+    def start_next(self, background: bool = False) -> bool:
+        """Sets one more recipe to work, if one waits and the batch has room. Background calls take none from others."""
+        if not (waiting := {quota: queue for quota, queue in self._waiting.items() if quota.background == background}):
             return False
-        for quota, queue in self._waiting.items():
+        config = self._scheduler.config
+        count = sum(config.after_oom or each.quota.background == background for each in self.active)
+        if count >= config.batch_size and (config.after_oom or all(count >= each.batch_size for each in waiting)):
+            return False
+        for quota, queue in waiting.items():
             if count < quota.batch_size or sum(each.quota is quota for each in self.active) < quota.batch_size:
                 state = queue.popleft()
                 del self._waiting[quota]

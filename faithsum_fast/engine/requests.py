@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from faithsum_fast.errors import FaithsumError
@@ -25,6 +26,7 @@ class Rule:
     log_probabilities: bool = False  # in place of logits, before the penalty, as beam search has it
     temperature: float = 0.0  # above 0 it samples from the softmax of the scores over this; at 0 it takes the best
     top_p: float = 1.0  # it samples from the fewest tokens that have this much of that probability
+    alternatives: int = 0  # of the likeliest tokens, that are listed with each log-probability
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ class Generate:
     """Decoding of one sequence, or of a contrasted pair that receives the same tokens.
 
     `stop` is given the tokens so far, in the stepping thread, after each from number `min_new_tokens` on that is no
-    end token. True ends the text there. A request that starts again calls it again from the start.
+    end token. True ends the text there. A request that starts again calls it again from the start. `watch` is
+    given all that is written, after each step that does not end the text.
     """
 
     prompt: Sequence[int]
@@ -51,8 +54,9 @@ class Generate:
     written: int = 0  # of the prompt's last tokens, those that an earlier request wrote; they are penalised too
     draft_hint: Sequence[int] = ()  # tokens that the result may resemble; they are only a source of guesses
     logprobs: bool = False
-    # A Search or a Lockstep can neither sample nor take a `stop`.
+    # A Search or a Lockstep can neither sample nor take a `stop`, and calls no `watch`.
     stop: Callable[[Sequence[int]], bool] | None = None
+    watch: Callable[["Generation"], None] | None = None
     seed: int = 0  # with a token's index, `written` counted, it fixes that token's random draw
 
 
@@ -77,6 +81,8 @@ class Generation(NamedTuple):
     mass: Tensor | None  # [tokens, sentences]; row t is the query that predicted token t
     gates: list[float] | None = None  # PROM's, for each token
     logprobs: list[float] | None = None  # each token's log-softmax of the scores, before temperature and top-p
+    alternatives: np.ndarray | None = None  # [tokens, alternatives, 2]: an id and its log-probability, best first
+    cached: int = 0  # tokens of the prompt whose keys it found in the cache
 
 
 class Exchange:
@@ -165,6 +171,21 @@ def advance(recipe: Recipe[Any], answer: list[Any] | Exception | None) -> Sequen
         return recipe.throw(answer) if isinstance(answer, Exception) else recipe.send(answer)  # type: ignore[arg-type]
     except StopIteration as stop:
         return Finished(stop.value)
+
+
+def started(recipe: Recipe[Result]) -> Recipe[Result]:
+    """Runs the recipe up to its first requests in this thread. Returns the rest of it, for the engine."""
+
+    def rest(asked: Sequence[Request] | Finished) -> Recipe[Result]:
+        while not isinstance(asked, Finished):
+            try:
+                answer: Any = yield asked
+            except Exception as error:
+                answer = error
+            asked = advance(recipe, answer)
+        return asked.value
+
+    return rest(advance(recipe, None))
 
 
 def single(request: Request) -> Recipe[Any]:

@@ -112,14 +112,17 @@ class Sampler:
         self._awaited = awaited
 
     def tokens(self, choices: Choices) -> tuple[Tensor, Tensor | None]:
-        """[choices] on the device, and their log-probabilities if any is logged. Nothing here waits for it."""
+        """[choices] on the device, and their log-probabilities if any is logged. Nothing here waits for it.
+
+        Those are [choices, 1 + 2 × alternatives]: the token's own, then each alternative's id and log-probability.
+        """
         tokens, logprobs = [], []
         for group in choices.groups(self._logit_rows):
             picking, _ = self._picking(group)
             tokens.append(contrast_and_pick(*picking)[0])
             self._sample(picking, group, tokens[-1])
             if len(choices.logged):
-                logprobs.append(self._logprobs(picking, group.logged, tokens[-1]))
+                logprobs.append(self._logprobs(picking, group, tokens[-1]))
             del picking  # before the next group's logits are made
         return torch.cat(tokens), torch.cat(logprobs) if logprobs else None
 
@@ -150,12 +153,18 @@ class Sampler:
             drawable = (best != NOT_FINITE) & scores.gather(1, best.clamp(min=0)[:, None])[:, 0].isfinite()
             tokens.index_copy_(0, index, torch.where(drawable, sample(scores, draws, temperatures, top_ps), best))
 
-    def _logprobs(self, picking: _Picking, logged: np.ndarray, tokens: Tensor) -> Tensor:
-        logprobs = torch.zeros_like(tokens, dtype=torch.float32)
-        for own in self._few_at_a_time(logged):
+    def _logprobs(self, picking: _Picking, choices: Choices, tokens: Tensor) -> Tensor:
+        most = max(rule.alternatives for rule in choices.rules)
+        logprobs = tokens.new_zeros(len(tokens), 1 + 2 * most, dtype=torch.float32)
+        for own in self._few_at_a_time(choices.logged):
             index = upload(own.astype(np.int64), tokens.device)
             chosen = tokens.index_select(0, index).clamp(min=0)[:, None]
-            logprobs.index_copy_(0, index, picking.scores(index).log_softmax(1).gather(1, chosen)[:, 0])
+            rows = picking.scores(index).log_softmax(1)
+            columns = [rows.gather(1, chosen)]
+            if most:
+                values, ids = rows.topk(most)
+                columns.append(torch.stack([ids.float(), values], 2).flatten(1))
+            logprobs.index_copy_(0, index, torch.cat(columns, 1))
         return logprobs
 
     def _few_at_a_time(self, rows: np.ndarray) -> Iterator[np.ndarray]:

@@ -12,6 +12,8 @@ from faithsum_fast.engine.requests import NotFiniteError
 from faithsum_fast.engine.states import LockstepState, RequestState
 from faithsum_fast.kvcache.radix import Lease, RadixCache
 
+YIELDING_TOKENS = 16  # of a background call's prefill, in a step that other calls wait for
+
 
 class Scheduler:
     """Owns the radix cache, the decoding state and the requests. Each gets all its slots when it is admitted.
@@ -21,8 +23,9 @@ class Scheduler:
 
     def __init__(self, config: EngineConfig) -> None:
         self.config, self.cache, self.decoding = config, RadixCache(config.kept_slots), Decoding()
-        self._continuing: deque[RequestState] = deque()  # of recipes under way; they go first, since they free memory
-        self._new: deque[RequestState] = deque()
+        # Each is a pair of queues, indexed by `Quota.background`.
+        self._continuing = deque[RequestState](), deque[RequestState]()  # of recipes under way, which free memory
+        self._new = deque[RequestState](), deque[RequestState]()
         self._running: dict[RequestState, None] = {}  # in order of admission
         self._decoding: dict[RequestState, None] = {}
         self._in_step: list[RequestState] = []  # those that read the output themselves
@@ -42,17 +45,17 @@ class Scheduler:
 
     @property
     def waiting_tokens(self) -> int:
-        return sum(len(sequence.tokens) for request in self._new for sequence in request.sequences)
+        return sum(len(sequence.tokens) for request in self._new[False] for sequence in request.sequences)
 
     def has_admitted(self, owner: Hashable) -> bool:
         return owner in self._pins
 
     def add(self, request: RequestState) -> None:
-        (self._continuing if request.owner in self._pins else self._new).append(request)
+        (self._continuing if request.owner in self._pins else self._new)[request.quota.background].append(request)
 
     def remove(self, request: RequestState) -> None:
         """Frees a request's slots, wherever it is. Others that share its prefix compute what it had left to do."""
-        for queue in (self._continuing, self._new):
+        for queue in (*self._continuing, *self._new):
             if not request.done and request in queue:
                 queue.remove(request)
         if request not in self._running and request not in self._decoding:
@@ -72,10 +75,12 @@ class Scheduler:
         for lease in self._pins.pop(owner, ()):
             self.cache.release(lease)
 
-    def admit(self) -> bool:
+    def admit(self, background: bool = False) -> bool:
         """Admits waiting requests, up to just over a step's prefill. True if there is room for more than those."""
-        backlog = _backlog(self._running)
-        while backlog <= self.config.step_tokens and (queue := self._continuing or self._new):
+        if background and (self._continuing[False] or self._new[False]):
+            return False
+        backlog = _backlog(each for each in self._running if each.quota.background == background)
+        while backlog <= self.config.step_tokens and (queue := self._continuing[background] or self._new[background]):
             if self._attach(request := queue[0]):
                 self._running[queue.popleft()] = None
                 backlog += _backlog([request])
@@ -92,7 +97,11 @@ class Scheduler:
         """A row for every decoding sequence and its guesses, and as much scoring and prefill as there is room for."""
         rows, self._in_step = self.rows, []
         batch = BatchBuilder(self.config.step_tokens - self.decoding.state.sequences)
-        for request in list(self._running):
+        for request in sorted(self._running, key=lambda each: each.quota.background):
+            if request.quota.background and not all(
+                each.quota.background for each in (*self._running, *self._decoding)
+            ):
+                batch.room = min(batch.room, YIELDING_TOKENS)
             if not all(map(batch.add_prefill, request.sequences)):
                 break
             request.join(batch, self.decoding)
@@ -149,7 +158,7 @@ class Scheduler:
             self.remove(request)
             request.isolated = True
             request.start()
-            self._continuing.appendleft(request)
+            self._continuing[request.quota.background].appendleft(request)
         elif request.done:
             self.remove(request)
             self._finished.append(request)
@@ -161,7 +170,7 @@ class Scheduler:
         attached, end, held = [], request.quota.cache_tokens, self.cache.held
         with self.cache.apart() if request.isolated else nullcontext():
             for sequence in request.sequences:
-                if not sequence.attach(self.cache, end):
+                if not sequence.attach(self.cache, end, request.quota.salt):
                     break
                 attached.append(sequence)
         added = self.cache.held - held  # a prefix that others hold takes no more room

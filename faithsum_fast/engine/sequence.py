@@ -33,14 +33,17 @@ class Sequence:
     masked_ranges: abc.Sequence[tuple[int, int]] = ()  # positions that its unshared tokens cannot see
     pinned: bool = False  # its shared tokens stay held until its recipe ends
     computed: int = 0
+    cached: int = 0  # tokens that were already computed when it got its slots
     lease: Lease = field(init=False)
     _visible: list[Span] = field(init=False)
 
-    def attach(self, cache: RadixCache, end: int) -> bool:
+    def attach(self, cache: RadixCache, end: int, salt: str | None) -> bool:
         """Leases its slots, if there are enough below `end`."""
-        if (lease := cache.lease(self.tokens[: self.shared], self.length - self.shared, self.origin, end)) is None:
+        lease = cache.lease(self.tokens[: self.shared], self.length - self.shared, self.origin, end, salt)
+        if lease is None:
             return False
-        self.lease, self.computed, self._visible, start = lease, lease.computed, [], 0
+        self.lease, self._visible, start = lease, [], 0
+        self.cached = self.computed = lease.computed
         for gap_start, gap_end in (*self.masked_ranges, (self.origin + self.length, 0)):
             self._visible += clip(lease.spans, start, gap_start)
             start = max(start, gap_end)

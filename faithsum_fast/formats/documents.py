@@ -37,12 +37,18 @@ def read_path(path: os.PathLike[str]) -> FileText:
     if os.path.isdir(name):
         raise FaithsumError(f"{name} is a folder: give a list of its files, such as sorted(folder.glob('*.pdf'))")
     try:
-        with open(name, "rb") as file, unpacked(file) as stream:
-            if not is_document(found := recognise(stream, format_by_ending(name) or "text", "utf-8")):
-                raise FaithsumError(f"it holds rows ({found}), not one document: load it as a DataFrame or a data set")
-            return read_document(stream, found, "utf-8")
+        with open(name, "rb") as file:
+            return read_named(file, name, "utf-8", "load it as a DataFrame or a data set")
     except (OSError, FaithsumError, UnicodeError) as error:
         raise FaithsumError(cannot_read(name, error, "utf-8")) from error
+
+
+def read_named(file: Stream, name: str, encoding: str, for_rows: str) -> FileText:
+    """The name only hints at the format. `for_rows` says what to do with a table instead."""
+    with unpacked(file) as stream:
+        if not is_document(found := recognise(stream, format_by_ending(name) or "text", encoding)):
+            raise FaithsumError(f"it holds rows ({found}), not one document: {for_rows}")
+        return read_document(stream, found, encoding)
 
 
 def cannot_read(name: str, error: Exception, encoding: str) -> str:

@@ -53,16 +53,24 @@ class RadixCache:
 
     def __init__(self, kept_slots: int) -> None:
         self.kept_slots, self.slots = kept_slots, FreeSlots()
-        self._roots: dict[int, RadixNode] = {}  # keys depend on positions, so each first position has its own tree
+        # Keys depend on positions, so each first position has its own tree. So has each salt.
+        self._roots: dict[tuple[int, str | None], RadixNode] = {}
         self._unheld: dict[RadixNode, None] = {}  # least recently used first, which puts a child before its parent
 
     @property
     def held(self) -> int:
-        return self.slots.used - sum(len(node.tokens) for node in self._unheld)
+        return self.slots.used - sum(len(node.tokens) for node in list(self._unheld))  # another thread may ask
 
-    def lease(self, shared: Sequence[int], private: int, origin: int, end: int) -> Lease | None:
-        """Slots for tokens that others may share, then `private` more; None if too few are free below `end`."""
-        leaf, matched = self._match(self._roots.setdefault(origin, RadixNode((), 0, None)), shared)
+    def lease(
+        self, shared: Sequence[int], private: int, origin: int, end: int, salt: str | None = None
+    ) -> Lease | None:
+        """Slots for tokens that others with this salt may share, then `private` more.
+
+        None if too few are free below `end`.
+        """
+        if (origin, salt) not in self._roots:
+            self._roots = {key: root for key, root in self._roots.items() if root.children}
+        leaf, matched = self._match(self._roots.setdefault((origin, salt), RadixNode((), 0, None)), shared)
         for node in leaf.path():
             node.holders += 1
             self._unheld.pop(node, None)

@@ -151,7 +151,7 @@ class Recipes(ABC):
     def _set_citations(
         self, document: Document, result: Summary, sentences: Sequence[Sentence], known: dict[str, Verdict]
     ) -> Recipe[None]:
-        result.citations = [_citation(document, sentence) for sentence in sentences]
+        result.citations = [citation_of(document, sentence) for sentence in sentences]
         if self.settings.checks:
             yield from self._checks.annotate(document, result, sentences, known)
 
@@ -175,7 +175,7 @@ class Recipes(ABC):
         return self._encoder.decode(self._unended(tokens)).strip()
 
 
-def _citation(document: Document, sentence: Sentence) -> dict[str, Any]:
+def citation_of(document: Document, sentence: Sentence) -> dict[str, Any]:
     """Some source always scores best, so a sentence with no evidence loses its sources here."""
     text, start, _, sources, weights, attention = sentence
     if attention is not None and not evidence.has_evidence(text, map(document.sentence, sources), attention):

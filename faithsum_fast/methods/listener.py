@@ -1,6 +1,7 @@
 """What a caller can hear of a result before it is complete."""
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any, Protocol, runtime_checkable
 
 from faithsum_fast.results.summary import Summary
 
@@ -13,6 +14,14 @@ class Listener(Protocol):
 
     def text(self, result: Summary, text: str) -> None:
         """All of the summary so far. It shrinks when the sentence being written turns out not to be kept."""
+
+
+@runtime_checkable
+class CitationListener(Protocol):
+    """A listener that also hears citations early. It costs a little time in every step."""
+
+    def cited(self, result: Summary, citations: Sequence[dict[str, Any]]) -> None:
+        """Those of all the sentences that have ended, unchecked. They index the last text and the result's spans."""
 
 
 class Progress:

@@ -92,7 +92,7 @@ class PromptedRecipes(WritingRecipes):
             pin_prompt=pin_prompt,
         )
         request, by_source = self._citing(request, prompt, positive, document, keys.sources)
-        (final,) = yield [request]
+        (final,) = yield [self._citing_early(request, by_source, document, result)]
         return by_source(final)
 
     def _citing(

@@ -20,6 +20,8 @@ from faithsum_fast.text.speakers import speakers_of
 
 Fill = Callable[[Document, Summary], Recipe[None]]  # fills in the result for a document
 
+UNEXPECTED = "unexpected "  # how the error begins if the fault is not the input's
+
 _log = logging.getLogger("faithsum_fast")
 
 
@@ -145,7 +147,7 @@ def error_text(error: Exception) -> str:
     if isinstance(error, FaithsumError):
         return str(error)
     _log.debug("A row failed with an unexpected exception.", exc_info=error)
-    return f"unexpected {''.join(format_exception_only(error)).strip()}"
+    return f"{UNEXPECTED}{''.join(format_exception_only(error)).strip()}"
 
 
 def document_of(

@@ -9,7 +9,7 @@ from faithsum_fast.engine.requests import Fork, Recipe
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.methods.coverage import Section, is_long, members_of, sections_of
 from faithsum_fast.methods.keys import has_own_keys
-from faithsum_fast.methods.listener import Listener, Progress
+from faithsum_fast.methods.listener import CitationListener, Listener, Progress
 from faithsum_fast.methods.long import IN_PARTS, LongDocumentHandler, blank
 from faithsum_fast.methods.rows import error_text
 from faithsum_fast.methods.settings import Settings
@@ -71,7 +71,7 @@ class SectionWriter:
             yield from handler.fill(document.part(section.first, section.end), result, progress)
         except Exception as error:
             result.error = error_text(error)
-        stream.hear(section, str(result), ended=True)
+        stream.end(section, str(result), self._sentences(section, result))
         progress.advance()
         return result
 
@@ -139,16 +139,31 @@ class _Stream:
     def __init__(self, settings: Settings, listener: Listener | None, result: Summary, sections: Sequence[Section]):
         self._settings, self._listener, self._result = settings, listener, result
         self._texts, self._open = dict.fromkeys(sections, ""), list(sections)
+        self._ended: dict[Section, Sequence[_Sentence]] = {}
 
-    def hear(self, section: Section, text: str, ended: bool = False) -> None:
-        self._texts[section], is_heard = text, section == self._open[0]
-        if ended:
-            self._open.remove(section)
-        if self._listener and is_heard:
-            texts = [text for each, text in self._texts.items() if not self._open or each <= self._open[0]]
-            spans = self._settings.splitting.spans
-            sentences = [text[start:end] for text in texts for start, end in spans(text)]
-            self._listener.text(self._result, self._settings.length.laid_out(sentences)[0])
+    def hear(self, section: Section, text: str) -> None:
+        self._texts[section] = text
+        if section == self._open[0]:
+            self._tell()
+
+    def end(self, section: Section, text: str, sentences: Sequence[_Sentence]) -> None:
+        self._texts[section], self._ended[section], is_heard = text, sentences, section == self._open[0]
+        self._open.remove(section)
+        if is_heard:
+            self._tell()
+
+    def _tell(self) -> None:
+        if not (listener := self._listener):
+            return
+        heard = [each for each in self._texts if not self._open or each <= self._open[0]]
+        ended = [sentence for each in heard for sentence in self._ended.get(each, ())]
+        growing = self._texts[self._open[0]] if self._open else ""
+        sentences = [each.text for each in ended] + [growing[a:b] for a, b in self._settings.splitting.spans(growing)]
+        text, spans = self._settings.length.laid_out(sentences)
+        listener.text(self._result, text)
+        if isinstance(listener, CitationListener):
+            pairs = zip(ended, spans, strict=False)
+            listener.cited(self._result, [s.citation | {"span": list(span)} for s, span in pairs if s.citation])
 
 
 @dataclass(frozen=True)

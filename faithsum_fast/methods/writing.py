@@ -1,13 +1,14 @@
 """How a prompted model's text is asked for, stopped at its length and made into a summary."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from faithsum_fast.attribution import heads
 from faithsum_fast.checking.support import Verdict
 from faithsum_fast.engine.requests import Generate, Generation, Recipe
-from faithsum_fast.methods.base import MethodContext, Recipes, Scorer, Sentence
+from faithsum_fast.methods.base import MethodContext, Recipes, Scorer, Sentence, citation_of
+from faithsum_fast.methods.listener import CitationListener
 from faithsum_fast.methods.settings import Settings
 from faithsum_fast.methods.stopping import Stop
 from faithsum_fast.results.summary import Summary
@@ -38,6 +39,23 @@ class WritingRecipes(Recipes):
             listener.text(result, self._length.laid_out(sentences)[0])
 
         return replace(request, stop=replace(self._stop(), tell=tell))
+
+    def _citing_early(
+        self, request: Generate, by_source: Callable[[Generation], Generation], document: Document, result: Summary
+    ) -> Generate:
+        """Tells a listener of each sentence's citation once the next has begun. A part's result has no spans."""
+        listener, told = self._listener, 0
+        if not (isinstance(listener, CitationListener) and request.pooling and result.spans):
+            return request
+
+        def watch(written: Generation) -> None:
+            nonlocal told
+            if len(self.settings.splitting.spans(self._text(written.tokens))) - 1 > told:
+                told += 1
+                sentences = self._kept_sentences(by_source(written)._replace(finish_reason="stop"))[:told]
+                listener.cited(result, [citation_of(document, sentence) for sentence in sentences])
+
+        return replace(request, watch=watch)
 
     def _stop(self) -> Stop:
         return Stop(self._length, self.settings.splitting, self._encoder)

@@ -37,17 +37,14 @@ _CLOSING = '</main><footer id="finished" hidden></footer></body></html>\n'
 def fragment(result: Summary) -> str:
     # Without the last two classes, a notebook sets the text between two dollar signs as a formula.
     return (
-        f'<div class="faithsum tex2jax_ignore mathjax_ignore"><style>{_data("result.css")}</style>'
-        f"{article(result, f'fs{uuid4().hex[:12]}')}<script>{_data('result.js')}</script></div>"
+        f'<div class="faithsum tex2jax_ignore mathjax_ignore"><style>{data("result.css")}</style>'
+        f"{article(result, f'fs{uuid4().hex[:12]}')}<script>{data('result.js')}</script></div>"
     )
 
 
 @contextmanager
 def page_writer(path: Path) -> Iterator[Callable[[Summary], None]]:
     """Yields a function that adds one result to the file at once."""
-    style, script = _data("result.css") + _data("page.css"), _data("result.js") + _data("page.js")
-    allowed = f"style-src {_digest(style)}; script-src {_digest(script)}"
-    policy = f"default-src 'none'; base-uri 'none'; form-action 'none'; {allowed}"
     numbers = count(1)
     with path.open("w", encoding="utf-8", newline="\n") as file:
 
@@ -55,9 +52,26 @@ def page_writer(path: Path) -> Iterator[Callable[[Summary], None]]:
             file.write(text)
             file.flush()
 
-        write(_OPENING.format(policy=policy, style=style, script=script))
+        write(_opening())
         yield lambda result: write(article(result, f"r{next(numbers)}"))
         write(_CLOSING)
+
+
+def whole_page(markup: str) -> str:
+    """What `page_writer` writes around this `article`."""
+    return _opening() + markup + _CLOSING
+
+
+def own_files(name: str) -> dict[str, str]:
+    """A page's `style` and `script`, with those of a result, and the `policy` that lets nothing else run or load."""
+    style, script = (data(f"result.{kind}") + data(f"{name}.{kind}") for kind in ("css", "js"))
+    allowed = f"style-src {_digest(style)}; script-src {_digest(script)}"
+    policy = f"default-src 'none'; base-uri 'none'; form-action 'none'; {allowed}"
+    return {"policy": policy, "style": style, "script": script}
+
+
+def _opening() -> str:
+    return _OPENING.format(**own_files("page"))
 
 
 def is_page(path: Path) -> bool:
@@ -68,7 +82,7 @@ def is_page(path: Path) -> bool:
         return b"<title>Summaries and their sources</title>" in file.read(1024)
 
 
-def _data(name: str) -> str:
+def data(name: str) -> str:
     return (files("faithsum_fast") / "data" / name).read_text(encoding="utf-8")
 
 

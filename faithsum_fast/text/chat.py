@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers
@@ -20,11 +20,17 @@ from faithsum_fast.text.tokenizer import StoredTokenizer
 
 _PLACEHOLDER = "\ue000message\ue000"
 _SYSTEM = "\ue000system\ue000"
+_TURN = re.compile(r"(\ue000\d+\ue000)")
 _MARKUP = re.compile(r"<.+>|\[.+\]")  # added tokens such as <think> steer a model without being marked special
 _OPEN_THOUGHT = re.compile(r"<think>\s*$")
 _DATE_CALL = re.compile(r"""\bstrftime_now\(\s*(["'])(?P<pattern>[^"'\\]*)\1\s*\)""")
 BLOCK = 2**15  # characters that are counted at once, since a tokenizer takes hundreds of bytes for each
 SEAM_TOKENS = 4  # by which two texts may take more or fewer tokens when joined than apart
+
+
+class Turn(NamedTuple):
+    role: str
+    content: str
 
 
 @dataclass(frozen=True)
@@ -104,6 +110,30 @@ class ChatEncoder:
         )
         return Encoded(text, ids, offsets, start - max(0, message.find(shown)))
 
+    def encode_turns(self, turns: Sequence[Turn], located: int = 0) -> Encoded:
+        """A whole chat with the generation prompt. Its `message_start` is that of the turn numbered `located`."""
+        marks = [f"\ue000{number}\ue000" for number in range(len(turns))]
+        frames = _TURN.split(self._render_turns([Turn(t.role, mark) for t, mark in zip(turns, marks, strict=True)]))
+        if frames[1::2] != marks:
+            raise FaithsumError("the model's chat template drops or reorders some of these messages")
+        text, at, theirs = self._render_turns(turns), len(frames[0]), []
+        for (_, content), frame in zip(turns, frames[2::2], strict=True):
+            forms = content, content.strip(), content.rstrip(), content.lstrip()
+            if (shown := next((each for each in forms if text.startswith(each + frame, at)), None)) is None:
+                break
+            theirs.append((at, at + len(shown)))
+            at += len(shown) + len(frame)
+        if len(theirs) < len(turns) or at != len(text) or not text.startswith(frames[0]):
+            raise FaithsumError("the model's chat template rewrites a message, or takes some of it for a command")
+        start = theirs[located][0] - turns[located].content.find(text[slice(*theirs[located])])
+        if self._template_options.get("enable_thinking") is False:
+            text += _thought_ending(frames[-1])
+        return Encoded(text, *self._tokenise(text, theirs, not self.tokenizer.chat_template), start)
+
+    def encode_text(self, text: str) -> Encoded:
+        """A user's text as a whole prompt, with no template."""
+        return Encoded(text, *self._tokenise(text, [(0, len(text))], wrap=True))
+
     def encode_reply(self, text: str) -> Encoded:
         """A user's text as the model's reply, with no template and no end token."""
         return Encoded(text, *self._tokenise(text, [(0, len(text))], wrap=False))
@@ -153,17 +183,18 @@ class ChatEncoder:
 
     def _render(self, message: str, system: str | None = None) -> str:
         system = system or self.system
+        return self._render_turns([*([Turn("system", system)] if system else []), Turn("user", message)])
+
+    def _render_turns(self, turns: Sequence[Turn]) -> str:
         if not self.tokenizer.chat_template:
-            return f"{system}\n\n{message}" if system else message
-        turns = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": message}]
+            return "\n\n".join(turn.content for turn in turns)
         try:
             return self.tokenizer.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=True, **self._template_options
+                [turn._asdict() for turn in turns], tokenize=False, add_generation_prompt=True, **self._template_options
             )
         except TemplateError as error:
-            if not system:
-                raise
-            raise FaithsumError(f"the model's chat template refuses a system prompt: {error}") from error
+            what = "a system prompt" if [turn.role for turn in turns] == ["system", "user"] else "these messages"
+            raise FaithsumError(f"the model's chat template refuses {what}: {error}") from error
 
     def _system_range(self, opening: str) -> list[Range]:
         """Where the system prompt stands in what is rendered before the message."""

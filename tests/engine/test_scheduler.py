@@ -2,6 +2,7 @@
 
 import random
 import zlib
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch
 from faithsum_fast.engine.batch import StepOutput
 from faithsum_fast.engine.config import EngineConfig, Quota
 from faithsum_fast.engine.requests import Generate, Search
-from faithsum_fast.engine.scheduler import Scheduler
+from faithsum_fast.engine.scheduler import YIELDING_TOKENS, Scheduler
 from faithsum_fast.engine.states import GenerateState, SearchState
 from faithsum_fast.models.base import ModelConfig
 from faithsum_fast.ops.attention_plan import slots_of
@@ -48,13 +49,14 @@ def test_any_mix_of_arrivals_removals_and_evictions(seed):
     rng, pool, live, checked = random.Random(seed), {}, [], 0
     config = EngineConfig(8, rng.choice([2, 9, 50]), 8, rng.choice([0, 50]), kept_slots=rng.choice([0, 40, 300]))
     scheduler, quota = Scheduler(config), Quota(8, rng.choice([90, 400]))
+    quotas = [quota, replace(quota, salt="other"), replace(quota, background=True)]
     texts = [rng.choices(range(3), k=30) for _ in range(3)]
     for turn in range(1000):
         action = rng.random()
         if action < 0.2 and turn < 200:
             prompt, negative = (rng.choice(texts)[: rng.randint(1, 30)] for _ in range(2))
             request = Generate(prompt, rng.randint(1, 9), negative=rng.choice([None, negative]), pin_prompt=turn % 2)
-            live.append(GenerateState(request, turn, quota, CONFIG))
+            live.append(GenerateState(request, turn, rng.choice(quotas), CONFIG))
             scheduler.add(live[-1])
         elif action < 0.27 and live:
             scheduler.remove(cancelled := live.pop(rng.randrange(min(3, len(live)))))
@@ -62,6 +64,7 @@ def test_any_mix_of_arrivals_removals_and_evictions(seed):
         elif action < 0.3:
             scheduler.cache.evict()
         scheduler.admit()
+        scheduler.admit(background=True)
         if batch := scheduler.schedule():
             scheduler.record(run(batch, pool))
         for state in scheduler.take_finished():
@@ -73,6 +76,22 @@ def test_any_mix_of_arrivals_removals_and_evictions(seed):
             break
     assert checked > 5 and not live and max(pool) < quota.cache_tokens
     assert scheduler.cache.held == scheduler.decoding.state.sequences == 0
+
+
+def test_background_work_gives_way_and_then_takes_whole_steps():
+    scheduler, pool, prefills = Scheduler(EngineConfig(8, 100, 8)), {}, []
+    long = GenerateState(Generate([1] * 900, 1), "long", Quota(8, 1000, background=True), CONFIG)
+    short = GenerateState(Generate([2] * 21, 3), "short", Quota(8, 1000), CONFIG)
+    for arriving in (long, short, None, None, None):
+        if arriving:
+            scheduler.add(arriving)
+        scheduler.admit()
+        scheduler.admit(background=True)
+        batch = scheduler.schedule()
+        prefills.append([len(chunk.tokens) for chunk in batch.prefill])
+        scheduler.record(run(batch, pool))
+    assert prefills == [[100], [20, YIELDING_TOKENS], [YIELDING_TOKENS], [YIELDING_TOKENS], [100]]
+    assert short.result.tokens == expected(short.request)
 
 
 @pytest.mark.parametrize("size", range(5))

@@ -55,3 +55,13 @@ def test_the_least_recently_used_prefix_goes_first():
 
     assert [use(token) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, 10, 0, 10, 0]
     assert [use(4, 40), use(4, 40), use(1)] == [0, 25, 0]  # of a text past the limit, the beginning stays
+
+
+def test_salts_share_nothing_and_leave_nothing_behind():
+    cache = RadixCache(kept_slots=8)
+    for salt, computed in [("a", 0), ("a", 4), (None, 0), ("a", 4), *((str(number), 0) for number in range(50))]:
+        lease = cache.lease([1, 2, 3, 4], 0, 0, 8, salt)
+        assert lease.computed == computed
+        lease.mark_computed(4)
+        cache.release(lease)
+    assert len(cache._roots) <= 3

@@ -1,16 +1,12 @@
 """The web page and the notebook's fragment, in a real browser, and the same results on a terminal."""
 
-import shutil
-
 import pytest
-from playwright.sync_api import sync_playwright
 
 from faithsum_fast import Summary
 from faithsum_fast.results.page import page_writer
 from faithsum_fast.results.terminal import as_text
 from faithsum_fast.text.sentences import split_sentences
 
-BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 SOURCE = "😀 A storm closed the harbour on Friday. Two ferries were cancelled.\nIt reopened on Sunday."
 WRITTEN = "A storm closed the harbour. Nine ferries sank."
 
@@ -26,14 +22,6 @@ def checked(name="a"):
     result.citations[0].update(support=0.98, missing=[])
     result.citations[1].update(support=0.299, missing=[[28, 32]])
     return result
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = next(filter(None, map(shutil.which, BROWSERS)), None)
-    assert program, f"these tests need one of {', '.join(BROWSERS)} on the PATH"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
 
 
 @pytest.fixture

@@ -1,0 +1,198 @@
+"""Clients that leave, stall, crowd in or should not be there, and the server's start and end."""
+
+import re
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+from click.testing import CliRunner
+
+from faithsum_fast.attribution.heads import Calibration
+from faithsum_fast.cli import main
+from faithsum_fast.server import guard
+from faithsum_fast.server.choices import Choice
+from faithsum_fast.server.config import Access, Limits
+from tests.server.support import HELLO, events_of, is_idle, metric, paused, raw_request, refusal, serving, until
+from tests.support import ARTICLES
+
+CHAT = "/v1/chat/completions"
+SHORT = {"messages": HELLO, "temperature": 0, "max_tokens": 8}
+ENDLESS = SHORT | {"max_tokens": 2000, "min_tokens": 2000}
+
+
+def sent(server, path, body):
+    connection = socket.create_connection(server.address)
+    connection.sendall(raw_request(path, body))
+    return connection
+
+
+@pytest.mark.parametrize(
+    "path, body", [(CHAT, ENDLESS), (CHAT, ENDLESS | {"stream": True}), ("/v1/summarize", {"document": ARTICLES[6]})]
+)
+def test_a_client_that_leaves_is_cancelled_within_a_step(server, path, body):
+    with paused(server) as steps:
+        with sent(server, path, body):
+            until(lambda: steps.waiting == 1)
+        until(lambda: metric(server, "requests_in_flight") == 0)
+        steps.release()
+        until(lambda: is_idle(server))
+        assert steps.waiting == 1
+
+
+def test_a_client_that_reads_nothing_holds_up_nobody_and_is_dropped(server, monkeypatch):
+    monkeypatch.setattr(guard, "STALL_SECONDS", 1)
+    wordy = {"max_tokens": 300, "min_tokens": 300, "n": 16, "logprobs": True, "top_logprobs": 20, "stream": True}
+    with socket.socket() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        connection.connect(server.address)
+        before = metric(server, "requests_total", route=CHAT, status="499") or 0
+        connection.sendall(raw_request(CHAT, SHORT | wordy))
+        assert server.http.post(CHAT, json=SHORT).status_code == 200
+        until(lambda: metric(server, "requests_total", route=CHAT, status="499") == before + 1)
+    until(lambda: is_idle(server))
+
+
+def test_a_novel_adds_little_to_a_short_requests_steps(server):
+    engine, rows = server.service.engine, []
+
+    def count(batch):
+        if metric(server, "requests_in_flight") == 2 and any(not quota.background for quota in engine._quotas):
+            rows.append(batch.inputs().shape[1])
+
+    alone = server.http.post(CHAT, json=SHORT | {"cache_salt": "alone"}).json()["choices"]
+    with sent(server, "/v1/summarize", {"document": "\n\n".join(ARTICLES * 8)}):
+        until(lambda: metric(server, "cache_slots", state="held"))
+        engine.before_step = count
+        assert server.http.post(CHAT, json=SHORT).json()["choices"] == alone
+        engine.before_step = None
+        assert metric(server, "cache_slots", state="held") and rows and sorted(rows)[len(rows) // 2] < 100
+        assert sum(rows[:8]) < 8 * 100
+    until(lambda: is_idle(server))
+
+
+def test_a_requests_own_fault_ends_no_other(server, monkeypatch, caplog):
+    def broken(self, tokens):
+        raise RuntimeError("a private document")
+
+    monkeypatch.setattr(Choice, "stops", broken)
+    alone = server.http.post(CHAT, json=SHORT).json()["choices"]
+    with ThreadPoolExecutor() as pool:
+        with paused(server):
+            bad, good = (pool.submit(server.http.post, CHAT, json=SHORT | more) for more in ({"stop": "x"}, {}))
+            until(lambda: len(server.service._handles) == 2)
+        assert good.result().json()["choices"] == alone and refusal(bad.result(), 500)["type"] == "server_error"
+    assert "RuntimeError" in caplog.text and "a private document" not in bad.result().text
+    assert "RuntimeError: a private document" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "body, cause",
+    [
+        (b"", "not valid JSON"),
+        (b'{"prompt": "\xff"}', "not valid JSON"),
+        (b'{"prompt": "\\ud800"}', "not valid JSON"),
+        (b'{"prompt": "a", "top_p": NaN}', "not valid JSON"),
+        (b"[" * 100_000, "not valid JSON"),
+        (b"[]", "JSON object"),
+        (b'{"a": ' + b"[" * 32 + b"]" * 32 + b"}", "nested"),
+        (b'{"a": [' + b"[]," * 600_000 + b"1]}", "brackets and commas"),
+        (b'{"prompt": [600]}', "vocabulary"),
+        (b'{"prompt": ""}', "no tokens"),
+    ],
+    ids=range(10),
+)
+def test_malformed_bodies(server, body, cause):
+    assert cause in refusal(server.http.post("/v1/completions", content=body))["message"]
+
+
+def test_limits_on_the_body_and_the_queue(model_folder, monkeypatch):
+    with serving(model_folder, limits=Limits(body_bytes=1000, requests=3)) as server:
+        refusal(server.http.post(CHAT, content=iter([b" " * 600] * 2)), 413)
+        with socket.create_connection(server.address) as connection:  # refused before any of it is sent
+            connection.sendall(b"POST /v1/cite HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9999999999\r\n\r\n")
+            assert b" 413 " in connection.recv(100)
+        for body, count in [(ENDLESS, 3), (ENDLESS | {"user": "x" * 850}, 2)]:
+            with paused(server):
+                waiting = [sent(server, CHAT, body) for _ in range(count)]
+                until(lambda count=count: len(server.service._handles) == count)
+                response = server.http.post(CHAT, json=body)
+                assert refusal(response, 429)["code"] == "queue_full" and response.headers["retry-after"] == "2"
+                assert server.http.get("/health").json() == {"status": "ready"}
+                for connection in waiting:
+                    connection.close()
+            until(lambda: is_idle(server))
+        monkeypatch.setattr(guard, "STALL_SECONDS", 0.05)
+        with socket.create_connection(server.address) as connection:
+            connection.sendall(raw_request(CHAT, SHORT)[:-5])
+            assert b" 408 " in connection.recv(100)
+        assert server.http.post(CHAT, json=SHORT).status_code == 200
+
+
+def test_hosts_origins_and_the_key(model_folder):
+    with serving(model_folder, Access("secret", ("Summaries.example",))) as server:
+
+        def status(path="/v1/models", **headers):
+            return server.http.get(path, headers={"authorization": "Bearer secret"} | headers).status_code
+
+        assert {status(host=host) for host in ("localhost:1", "[::1]:2", "summaries.example")} == {200}
+        assert {status(host=host) for host in ("other.example", "localhost.other.example", "[", "")} == {403}
+        assert {status(origin=origin) for origin in ("https://other.example", "null", "http://127.0.0.1:1")} == {403}
+        assert status(origin=server.url) == 200 and status("/nowhere") == 404 and status(CHAT) == 405
+        assert {status(authorization=each) for each in ("", "Bearer", "Bearer secre", "Basic secret")} == {401}
+        paths = server.http.get("/openapi.json").json()["paths"]
+        for path, method in ((path, method) for path in paths.keys() - {"/health"} for method in paths[path]):
+            assert refusal(server.http.request(method, path), 401) and paths[path][method]["security"]
+        assert {server.http.get(path).status_code for path in guard.OPEN_PATHS} == {200}
+
+
+def test_health_tells_loading_from_ready_from_dead(model_folder):
+    with serving(model_folder, load=False) as server:
+
+        def health():
+            return (response := server.http.get("/health")).status_code, response.json()["status"]
+
+        assert health() == (503, "loading") and refusal(server.http.post(CHAT, json=SHORT), 503)["code"] == "loading"
+        server.start()
+        assert health() == (200, "ready") and server.http.post(CHAT, json=SHORT).status_code == 200
+        assert 'faithsum_tokens_total{kind="completion"} 8.0' in server.http.get("/metrics").text
+        server.service.engine.before_step = server.service.engine._restart = lambda *_: 1 / 0
+        assert refusal(server.http.post(CHAT, json=SHORT), 503)["code"] == "dead" and health() == (503, "dead")
+        del server.service.engine._restart
+
+
+@pytest.mark.parametrize(
+    "flags, cause",
+    [(["--host", "0.0.0.0"], "--allow-no-key"), (["--api-key", ""], "empty"), (["--checker", "a"], "--check")],
+)
+def test_unsafe_or_idle_flags_are_refused(flags, cause):
+    done = CliRunner().invoke(main, ["serve", "--port", "0", *flags])
+    assert done.exit_code == 2 and cause in done.output
+
+
+def test_sigterm_finishes_what_is_in_flight_and_no_document_is_logged(server, model_folder, tmp_path):
+    Calibration("random", server.service.info.fingerprint, [[0, 1]], 0).save(tmp_path / "heads.json")
+    flags = ["--port=0", f"--model={model_folder}", "--device=cpu", f"--heads={tmp_path / 'heads.json'}"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "faithsum_fast", "serve", *flags], stderr=subprocess.PIPE, text=True
+    ) as child:
+        try:
+            url = next(found[1] for line in child.stderr if (found := re.match(r"Ready at (.+)", line)))
+            body = ENDLESS | {"messages": [{"role": "user", "content": "private"}], "stream": True}
+            with httpx.stream("POST", f"{url}{CHAT}?private", json=body, trust_env=False, timeout=120) as response:
+                child.send_signal(signal.SIGTERM)
+                response.read()
+            assert events_of(response)[-1][1]["choices"][0]["finish_reason"] == "length"
+            assert child.stderr.read() == "" and child.wait() == 0
+        finally:
+            child.kill()
+
+
+def test_a_seeded_schemathesis_run_finds_no_server_error(server, tmp_path):
+    flags = ["--seed=1", "--checks=not_a_server_error", "--max-examples=15", "--phases=examples,fuzzing"]
+    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", *flags]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == 0 and re.search(r"\d{2,} generated", done.stdout), done.stdout + done.stderr
