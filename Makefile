@@ -13,7 +13,7 @@ TOGETHER := --no-print-directory --jobs 4
 REQUIREMENTS := $(BIN)/python -c 'import sys, tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 	print(*sum((project["optional-dependencies"][extra] for extra in sys.argv[1:]), project["dependencies"]), sep="\n")'
 
-.PHONY: install demo serve test test-all pytest lint bench browser test-model
+.PHONY: install demo serve test test-all pytest lint bench programs test-model
 
 install:
 	@$(MAKE) $(TOGETHER) .venv/built .venv/packages
@@ -35,7 +35,7 @@ test-all:
 
 # Each process has one thread, except in the kernels' tests. Threads that wait must sleep, or they would spin on the other's core.
 # Reordered by their number of tests, the slowest files would come last.
-pytest: .venv/built .venv/test-packages browser
+pytest: .venv/built .venv/test-packages programs
 	MAKEFLAGS= OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -m "$(MARKS)" \
 		--numprocesses 2 --dist loadfile --no-loadscope-reorder -p no:benchmark
 
@@ -49,10 +49,10 @@ lint: .venv/test-packages
 test-model: .venv/test-packages
 	@$(BIN)/python -c 'import huggingface_hub as hub; hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")'
 
-# The page's tests drive a real browser.
-browser:
-	@command -v chromium || command -v chromium-browser || command -v google-chrome || \
-		($(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -qq --no-install-recommends chromium)
+# The pages' tests drive a real browser, and the server's examples call curl.
+programs:
+	@(command -v chromium || command -v chromium-browser || command -v google-chrome) && command -v curl || \
+		($(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -qq --no-install-recommends chromium curl)
 
 # docs/benchmarks.md lists the options, as in: make bench ARGS='--data articles.jsonl -k summaries'
 bench:

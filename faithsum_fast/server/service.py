@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from faithsum_fast.corpus.workers import loaded_within
+from faithsum_fast.engine.config import Quota
 from faithsum_fast.engine.requests import Recipe
 from faithsum_fast.kvcache.budget import Budget
 from faithsum_fast.methods.listener import Listener
@@ -126,6 +127,7 @@ class Service:
         speculate: bool = True,
     ) -> None:
         """The work is cancelled when `cleanup` closes."""
+        self.require_ready()  # it may have died since the request began
         quota = replace(self._quota, salt=salt, speculate=speculate, background=background)
         if background:
             quota.cache_tokens = int(BACKGROUND_CACHE * quota.cache_tokens)
@@ -133,9 +135,13 @@ class Service:
         job.handle = self.engine.submit(recipe, quota)
         job.handle.add_done_callback(job.touch)
         self._handles.add(job.handle)
-        cleanup.callback(self._handles.discard, job.handle)
-        cleanup.callback(self.engine.close, quota)
-        self.require_ready()  # it may have died since the request began
+        cleanup.callback(self._end, job.handle, quota)
+        self.require_ready()  # or while this was added
+
+    def _end(self, handle: Future[Any], quota: Quota) -> None:
+        self._handles.discard(handle)
+        if self.state == "ready":
+            self.engine.close(quota)
 
     def _run(self, loaded: Callable[[], None]) -> None:
         try:

@@ -70,17 +70,13 @@ def _start(
     """The recipe, and whether it is long work. It splits and tokenises here, where no step waits for it."""
     try:
         method, text, most = service.method(task, keywords, events), "\n".join(_texts(row)), service.limits.input_tokens
-        if len(text.encode(errors="replace")) > most and service.encoder.surely_exceeds(text, most):
+        if service.encoder.exceeds(text, most):
             raise FaithsumError(f"{TOO_LONG}: it has over {most:,} tokens, which is this server's limit")
         # ContextCite reads a document dozens of times.
         repeats = str(keywords.get("attribution")).startswith("contextcite")
-        return started(method.recipe(row, 0)), repeats or _is_long(service, text)
+        return started(method.recipe(row, 0)), repeats or service.encoder.exceeds(text, BACKGROUND_TOKENS)
     finally:
         native.release_threads()  # idle threads of this one's would slow the engine's kernels
-
-
-def _is_long(service: Service, text: str) -> bool:
-    return service.encoder.counts([text[: 16 * BACKGROUND_TOKENS]])[0] > BACKGROUND_TOKENS
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -142,6 +142,11 @@ class ChatEncoder:
         """Each text's tokens. The count of one that is longer than a block may be a few off."""
         return [sum(self._block_counts(text)) for text in texts]
 
+    def exceeds(self, text: str, tokens: int) -> bool:
+        """By `counts`, but it reads no further than it must. A token has at least a byte."""
+        may_exceed = len(text.encode(errors="replace")) > tokens
+        return may_exceed and any(count > tokens for count in accumulate(self._block_counts(text)))
+
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Whether a text of several blocks has more than so many tokens. It reads no further than it must."""
         least = accumulate(count - SEAM_TOKENS for count in self._block_counts(text))

@@ -90,5 +90,6 @@ def raw_request(path, body, headers=""):
 
 def refusal(response, status=400):
     assert response.status_code == status, response.text
-    assert set(error := response.json()["error"]) == {"message", "type", "param", "code"}
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
     return error

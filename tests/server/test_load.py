@@ -144,12 +144,13 @@ def test_hosts_origins_and_the_key(model_folder):
         assert status(origin=server.url) == 200 and status("/nowhere") == 404 and status(CHAT) == 405
         assert {status(authorization=each) for each in ("", "Bearer", "Bearer secre", "Basic secret")} == {401}
         paths = server.http.get("/openapi.json").json()["paths"]
-        for path, method in ((path, method) for path in paths.keys() - {"/health"} for method in paths[path]):
+        for path in paths.keys() - {"/health"}:
+            (method,) = paths[path]
             assert refusal(server.http.request(method, path), 401) and paths[path][method]["security"]
         assert {server.http.get(path).status_code for path in guard.OPEN_PATHS} == {200}
 
 
-def test_health_tells_loading_from_ready_from_dead(model_folder):
+def test_health_tells_loading_from_ready_from_dead(model_folder, monkeypatch):
     with serving(model_folder, load=False) as server:
 
         def health():
@@ -159,9 +160,9 @@ def test_health_tells_loading_from_ready_from_dead(model_folder):
         server.start()
         assert health() == (200, "ready") and server.http.post(CHAT, json=SHORT).status_code == 200
         assert 'faithsum_tokens_total{kind="completion"} 8.0' in server.http.get("/metrics").text
-        server.service.engine.before_step = server.service.engine._restart = lambda *_: 1 / 0
+        for name in ("before_step", "_restart"):
+            monkeypatch.setattr(server.service.engine, name, lambda *_: 1 / 0)
         assert refusal(server.http.post(CHAT, json=SHORT), 503)["code"] == "dead" and health() == (503, "dead")
-        del server.service.engine._restart
 
 
 @pytest.mark.parametrize(
@@ -174,7 +175,7 @@ def test_unsafe_or_idle_flags_are_refused(flags, cause):
 
 
 def test_sigterm_finishes_what_is_in_flight_and_no_document_is_logged(server, model_folder, tmp_path):
-    Calibration("random", server.service.info.fingerprint, [[0, 1]], 0).save(tmp_path / "heads.json")
+    Calibration("random", server.service.info.fingerprint, [[0, 1]], 0).write(tmp_path / "heads.json")
     flags = ["--port=0", f"--model={model_folder}", "--device=cpu", f"--heads={tmp_path / 'heads.json'}"]
     with subprocess.Popen(
         [sys.executable, "-m", "faithsum_fast", "serve", *flags], stderr=subprocess.PIPE, text=True
@@ -191,8 +192,12 @@ def test_sigterm_finishes_what_is_in_flight_and_no_document_is_logged(server, mo
             child.kill()
 
 
-def test_a_seeded_schemathesis_run_finds_no_server_error(server, tmp_path):
-    flags = ["--seed=1", "--checks=not_a_server_error", "--max-examples=15", "--phases=examples,fuzzing"]
-    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", *flags]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+@pytest.mark.slow
+def test_a_seeded_schemathesis_run_finds_no_server_error(model_folder, tmp_path):
+    flags = ["--seed=1", "--checks=not_a_server_error", "--max-examples=100", "--request-timeout=120"]
+    with serving(model_folder, limits=Limits(new_tokens=8)) as server:
+        command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", *flags]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+        until(lambda: is_idle(server))
+    print(done.stdout)
     assert done.returncode == 0 and re.search(r"\d{2,} generated", done.stdout), done.stdout + done.stderr
