@@ -70,7 +70,7 @@ def check_answers(device: torch.device, tiny: bool) -> None:
 def check_choosing(device: torch.device, tiny: bool) -> None:
     """On a few layers in fp32: stopping and sampling in a mixed batch, and log-probabilities against transformers'."""
     half, tokenizer = llama(device, tiny, **FEW_LAYERS)
-    exact, new_tokens, drawn = half.float(), 4 if tiny else 16, Rule(temperature=0.8, top_p=0.9)
+    exact, new_tokens, drawn = half.float(), 4 if tiny else 16, Rule(temperature=0.8, top_p=0.9, alternatives=3)
     engine = Engine(LoadedModel.consuming(copy.deepcopy(exact), tokenizer).model)
     best = Generate(tokenizer(windows(tokenizer, 1, 40)[0]).input_ids, new_tokens, logprobs=True)
     requests = [best, replace(best, rule=drawn, seed=1), replace(best, rule=drawn, seed=2)]
@@ -83,6 +83,9 @@ def check_choosing(device: torch.device, tiny: bool) -> None:
         logits = _logits(exact, torch.tensor([[*best.prompt, *found.tokens]], device=device), new_tokens).cpu()
         chosen = torch.arange(new_tokens), torch.tensor(found.tokens)
         errors.append(float((logits.log_softmax(1)[chosen] - torch.tensor(found.logprobs)).abs().max()))
+        if found.alternatives is not None:
+            likeliest = logits.log_softmax(1).topk(drawn.alternatives).values.numpy()
+            errors.append(float(abs(likeliest - found.alternatives[..., 1]).max()))
         allowed = TopPLogitsWarper(drawn.top_p + 1e-3)(None, logits / drawn.temperature)
         if request.rule.temperature and not allowed[chosen].isfinite().all():
             raise SystemExit("a sampled token lies outside top-p")

@@ -115,9 +115,8 @@ def main() -> None:
         print(f"| {name} | {spread([each / len(articles) for each in own])} | {median:.1f} | {late:.1f} |")
     for other, name in (("command", "/v1/summarize"), ("llama-server", "chat")):
         if other in seconds:
-            print(
-                f"Throughput of {name} over that of {other}: {spread(np.divide(seconds[other], seconds[name]).tolist())}"
-            )
+            ratios = np.divide(seconds[other], seconds[name]).tolist()
+            print(f"Throughput of {name} over that of {other}: {spread(ratios)}")
     print(f"A second question starts so many times sooner: {spread(sooner)}")
 
 

@@ -13,7 +13,7 @@ from faithsum_fast.errors import TOO_LONG, FaithsumError
 from faithsum_fast.methods.dola import candidate_layers
 from faithsum_fast.ops.attention_plan import Pooling
 from faithsum_fast.server.choices import Choice
-from faithsum_fast.server.config import BACKGROUND_TOKENS, MOST_CHOICES
+from faithsum_fast.server.config import BACKGROUND_TOKENS, MOST_CHOICES, MOST_LOGPROBS
 from faithsum_fast.server.errors import ApiError
 from faithsum_fast.server.grounding import Grounding
 from faithsum_fast.server.openai_schema import DEFAULT_CHAT_TOKENS, ChatRequest, CompletionRequest, Message, Sampling
@@ -54,6 +54,11 @@ class Completion:
                 )
                 stop, watch = choice.stops if asked.stops else None, choice.watch if asked.stream else job.wrote
                 self._requests.append(replace(request, seed=seed + (number << 64), stop=stop, watch=watch))
+        if (
+            sum(each.logprobs * each.max_new_tokens * (1 + each.rule.alternatives) for each in self._requests)
+            > MOST_LOGPROBS
+        ):
+            raise ApiError(400, f"`logprobs` would list over {MOST_LOGPROBS:,} tokens: ask for fewer", "logprobs")
 
     def recipe(self) -> Recipe[list[Generation]]:
         return (yield self._requests)

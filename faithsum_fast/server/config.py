@@ -5,6 +5,7 @@ from dataclasses import dataclass
 MOST_NESTING = 32  # of lists and objects in a JSON body
 MOST_VALUES = 1_000_000  # in a JSON body, since each takes far more memory parsed than written
 MOST_CHOICES = 16  # texts or beams for one request
+MOST_LOGPROBS = 120_000  # in one answer, alternatives counted
 MOST_FIELDS = 256  # of a row and its options
 MOST_FILES = 64
 BODIES_AT_ONCE = 2  # the bodies in hand may together be so many times the largest

@@ -3,7 +3,10 @@
 import asyncio
 import hmac
 import ipaddress
+from collections import Counter
 from contextlib import ExitStack
+from functools import partial
+from typing import Any
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -22,8 +25,8 @@ LEFT = 499  # the status that is counted for a client that went away
 class Guard:
     """Owns the count of requests and bytes in hand.
 
-    A route finds its whole body in `request.state.body`. What it puts on `request.state.cleanup` runs when the request
-    ends in any way.
+    In `request.state` a route finds its whole `body`, and `hold` to count the text that it takes out of files. What it
+    puts on `cleanup` runs when the request ends in any way.
     """
 
     def __init__(self, app: ASGIApp, access: Access, limits: Limits, metrics: Metrics) -> None:
@@ -47,8 +50,9 @@ class Guard:
         with ExitStack() as cleanup:
             try:
                 self._check_caller(scope["path"], Headers(scope=scope))
-                body = await self._admit(Request(scope, receive), cleanup) if scope["method"] == "POST" else b""
-                scope["state"] = {"body": body, "cleanup": cleanup}
+                scope["state"] = (
+                    await self._admit(Request(scope, receive), cleanup) if scope["method"] == "POST" else {}
+                )
                 await _while_connected(self._app, scope, receive, send_in_time)
             except ClientDisconnect:
                 status = LEFT
@@ -70,33 +74,37 @@ class Guard:
             if not (scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), self._key.encode())):
                 raise ApiError(401, "send the API key as `Authorization: Bearer KEY`", code="invalid_api_key")
 
-    async def _admit(self, request: Request, cleanup: ExitStack) -> bytes:
+    async def _admit(self, request: Request, cleanup: ExitStack) -> dict[str, Any]:
         """Takes a place in the queue and reads the body. A refusal comes before the bytes that it is about."""
-        self._check_size(int(request.headers.get("content-length", 0)))
+        self._check_size("body", int(request.headers.get("content-length", 0)))
         if self._requests >= self._limits.requests:
             raise ApiError(429, f"the queue is full, with {self._requests} requests", code="queue_full")
-        self._hold(1, 0)
-        body, size = list[bytes](), 0
-        cleanup.callback(lambda: self._hold(-1, -size))
+        sizes, body = Counter[str](), list[bytes]()
+
+        def hold(what: str, size: int) -> None:
+            self._check_size(what, sizes[what] + size)
+            if self._bytes + size > BODIES_AT_ONCE * self._limits.body_bytes:
+                raise ApiError(429, "the queue holds as many bytes as it may", code="queue_full")
+            sizes[what] += size
+            self._bytes += size
+
+        def release() -> None:
+            self._requests, self._bytes = self._requests - 1, self._bytes - sizes.total()
+
+        self._requests += 1
+        cleanup.callback(release)
         try:
             async with asyncio.timeout(STALL_SECONDS):
                 async for piece in request.stream():
-                    self._check_size(size + len(piece))
-                    if self._bytes + len(piece) > BODIES_AT_ONCE * self._limits.body_bytes:
-                        raise ApiError(429, "the queue holds as many bytes as it may", code="queue_full")
-                    self._hold(0, len(piece))
-                    size += len(piece)
+                    hold("body", len(piece))
                     body.append(piece)
         except TimeoutError:
             raise ApiError(408, f"the body did not arrive within {STALL_SECONDS} seconds") from None
-        return b"".join(body)
+        return {"body": b"".join(body), "hold": partial(hold, "text of the files"), "cleanup": cleanup}
 
-    def _hold(self, requests: int, size: int) -> None:
-        self._requests, self._bytes = self._requests + requests, self._bytes + size
-
-    def _check_size(self, size: int) -> None:
+    def _check_size(self, what: str, size: int) -> None:
         if size > (most := self._limits.body_bytes):
-            raise ApiError(413, f"the body is over the limit of {format_size(most)}", code="body_too_large")
+            raise ApiError(413, f"the {what} is over the limit of {format_size(most)}", code="body_too_large")
 
 
 async def _while_connected(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:

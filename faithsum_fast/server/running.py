@@ -9,7 +9,7 @@ import uvicorn
 
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.server.app import application
-from faithsum_fast.server.config import Access, Limits, ModelChoice
+from faithsum_fast.server.config import STALL_SECONDS, Access, Limits, ModelChoice
 from faithsum_fast.server.metrics import Metrics
 from faithsum_fast.server.service import Service
 
@@ -23,9 +23,12 @@ def listen(host: str, port: int, beyond_loopback: bool) -> socket.socket:
         if not (beyond_loopback or ipaddress.ip_address(address[0]).is_loopback):
             raise FaithsumError(f"other machines can reach {address[0]}: give --api-key, or else --allow-no-key")
         # asyncio sends small pieces at once only on a socket that names its protocol.
-        return socket.socket(family, kind, protocol, socket.create_server(address, family=family).detach())
+        listener = socket.socket(family, kind, protocol, socket.create_server(address, family=family).detach())
     except OSError as error:
         raise FaithsumError(f"cannot listen on {host}, port {port}: {error.strerror}") from error
+    if sys.platform == "linux":  # or a client that takes nothing would keep its connection, and the process, for ever
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * STALL_SECONDS)
+    return listener
 
 
 def server_for(service: Service, access: Access) -> uvicorn.Server:

@@ -1,7 +1,7 @@
 """Answers `/v1/summarize` and `/v1/cite` with a result row, or with events as it is made."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -36,7 +36,7 @@ async def answer(service: Service, uploads: Uploads, request: Request, task: Tas
         raise ApiError(400, f"the request has over {MOST_FIELDS} fields, which is the limit")
     asked, row, keywords = await asyncio.to_thread(parsed, task, given, form is not None)
     if form is not None:
-        row = await _with_files(row, form, uploads, asked.encoding)
+        row = await _with_files(row, form, uploads, asked.encoding, request.state.hold)
     job = Job(service.metrics)
     events = _Events(job)
     recipe, background = await asyncio.to_thread(_start, service, task, row, keywords, events if asked.stream else None)
@@ -51,13 +51,14 @@ def _fields(form: FormData) -> Json:
     return {name: value for name, value in form.multi_items() if isinstance(value, str) and value}
 
 
-async def _with_files(row: Json, form: FormData, uploads: Uploads, encoding: str) -> Json:
+async def _with_files(row: Json, form: FormData, uploads: Uploads, encoding: str, hold: Callable[[int], None]) -> Json:
     """One file is the row's document. Several, or a file beside a text, are its `documents`."""
     members: list[Json] = []
     for _, file in form.multi_items():
         if isinstance(file, UploadFile):
             name = file.filename or "file"
             members.append({"id": name, "document": await uploads.text_of(name, await file.read(), encoding)})
+            hold(len(members[-1]["document"]))  # a small file can unpack to much text
     if len(members) + ("document" in row) < 2:
         return members[0] | row if members else row
     pasted = [{"id": "text", "document": row.pop("document")}] if "document" in row else []

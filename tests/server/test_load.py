@@ -1,5 +1,6 @@
 """Clients that leave, stall, crowd in or should not be there, and the server's start and end."""
 
+import gzip
 import re
 import signal
 import socket
@@ -112,6 +113,8 @@ def test_malformed_bodies(server, body, cause):
 def test_limits_on_the_body_and_the_queue(model_folder, monkeypatch):
     with serving(model_folder, limits=Limits(body_bytes=1000, requests=3)) as server:
         refusal(server.http.post(CHAT, content=iter([b" " * 600] * 2)), 413)
+        packed = {"file": ("a.txt.gz", gzip.compress(b"Word. " * 200))}
+        assert "text of the files" in refusal(server.http.post("/v1/summarize", files=packed), 413)["message"]
         with socket.create_connection(server.address) as connection:  # refused before any of it is sent
             connection.sendall(b"POST /v1/cite HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9999999999\r\n\r\n")
             assert b" 413 " in connection.recv(100)

@@ -201,6 +201,7 @@ def test_templates_that_trim_rewrite_or_drop_a_message():
         ({"max_tokens": 10**6}, "max_tokens"),
         ({"max_tokens": 4, "min_tokens": 5}, "min_tokens"),
         ({"top_logprobs": 2}, "top_logprobs"),
+        ({"logprobs": True, "top_logprobs": 20, "n": 16}, "logprobs"),
         ({"negative_prompt": "x"}, "negative_prompt"),
         ({"dola_layers": "low", "guidance_scale": 2}, "dola_layers"),
         ({"documents": ["A storm.", " "]}, "documents.1"),
