@@ -4,6 +4,7 @@ python -m benchmarks.quality.support_check --help
 """
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.stats import binomtest
 from sklearn.metrics import roc_auc_score
 
@@ -37,6 +38,10 @@ def share(hits: np.ndarray) -> str:
     return f"{hits.sum()} of {len(hits)}, {100 * hits.mean():.0f}% ({100 * low:.0f} to {100 * high:.0f})"
 
 
+def is_unsure(supports: ArrayLike) -> np.ndarray:
+    return np.digitize(np.asarray(supports, float), UNSURE) == 1
+
+
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--tuning", action="store_true", help="take the rows for tuning, and not the others")
@@ -67,6 +72,12 @@ def main() -> None:
     print("\n| Worst sentence, in CLIFF and QAGS | Faithful summaries |")
     for band, name in enumerate(("unsupported", "unsure", "supported")):
         print(f"| {name} | {share(labels[np.isin(sources, main_sets) & (np.digitize(lowest, UNSURE) == band)])} |")
+
+    print("\n| Rows | Sentences called unsure | Summaries whose worst sentence is |")
+    for name, chosen in [("CLIFF and QAGS", main_sets), ("faithbench", ["faithbench"]), (PAIRS, [PAIRS])]:
+        own = np.flatnonzero(np.isin(sources, chosen))
+        sentences = [support for index in own for support in results[index]["support"]]
+        print(f"| {name} | {share(is_unsure(sentences))} | {share(is_unsure(lowest[own]))} |")
     seconds = sum(result["seconds"] for result in results) / sum(len(result["support"]) for result in results)
     print(f"\nThe checker took {seconds:.2f} CPU seconds a sentence.")
 
