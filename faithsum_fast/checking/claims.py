@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from faithsum_fast.text.sentences import Document, Range, after_marker
 
-_PLACE = r"(?:(?:source|doc|document|ref|sentence|cite|s|pp?)[.:]?[ ]?)?(?!(?:1[5-9]|20)\d\d\b)\d{1,5}"  # but no year
+_PLACE = r"(?:(?:(?:source|doc|document|ref|sentence)s?|cite|s|pp?)[.:]?[ ]?)?(?!(?:1[5-9]|20)\d\d\b)\d{1,5}"  # no year
+_PLACES = rf"{_PLACE}(?:(?:[ ]?[,;–-][ ]?|,?[ ]and[ ]){_PLACE})*"
 _MARK = re.compile(
     rf"""
-      \[\[?\^?{_PLACE}(?:[ ]?[,;–-][ ]?{_PLACE})*\]\]?(?:\([^\s()]*\))?  # [1], [2-4], [^5] or a Markdown link
+      \[\[?\^?[ ]?{_PLACES}[ ]?\]\]?(?:\([^\s()]*\))?  # [1], [2-4], [^5] or a Markdown link
+    | (?<!\d)(?<!\b\w)(?<!\b[ckm]m)<sup>\[?{_PLACES}\]?</sup>  # but no power, as of 10 or km
     | \((?:source|doc|ref)s?[.:]?[ ]\d{{1,3}}(?:,[ ]?\d{{1,3}})*\)
     | 【\d[^【】]{{0,40}}】
     | (?<=[.,;:!?"”])[⁰¹²³⁴-⁹]+

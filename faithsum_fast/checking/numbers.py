@@ -27,15 +27,18 @@ _DIGIT = "|".join([*_SMALL.split()[1:10], *_ORDINALS.split()[:9]])
 _TO_99 = rf"(?:(?:{'|'.join(_TENS.split())})(?:[-\s](?:{_DIGIT})\b)?|{'|'.join(_UNITS)})\b"
 _TO_999 = rf"(?:(?:{_TO_99}|a)[-\s]hundred\b(?:\s(?:and\s)?{_TO_99}(?!\shundred))?|{_TO_99})"
 _BIG = rf"(?:{'|'.join(_LARGE)})\b"
+_AND_A_HALF = r"[-\s]and[-\s]a[-\s]half\b"
 _NUMBER = re.compile(
     rf"""
     (?P<clock> \d\d?(?=\.\d\d\s?[ap]\.?m\b) )
   | (?: (?P<grouped> \d{{1,3}}(?:\.\d{{3}}){{2,}} )
       | (?P<digits> (?: \d{{1,2}}(?:,\d\d)+(?=,\d{{3}}) | \d{{1,60}} )
-                    (?: (?:[,\xa0\u2009\u202f]|,?[ ](?=0))\d{{3}}(?!\d) )* (?:\.\d+)? ) )
+                    (?: (?:[,\xa0\u2009\u202f]|,?[ ](?=0))\d{{3}}(?!\d) )* (?:\.\d+)?
+                  | (?<![^\s($£€])\.\d{{1,60}} ) )
     (?P<scales> (?:[-\s]?(?:hundred\b|dozen\b|{_BIG})){{1,2}} | [ ]?(?:{"|".join(_SHORT)})\b )?
   | \b(?P<words>
-        (?:{_TO_99}\sand\sa\shalf|half\sa|(?:a\s)?quarter\sof\sa)\s(?:dozen\b|{_BIG})
+        (?:{_TO_99}{_AND_A_HALF}|half\sa|(?:a\s|one[-\s])?quarter\sof\sa|three[-\s]quarters\sof\sa)\s(?:dozen\b|{_BIG})
+      | {_TO_99}{_AND_A_HALF}
       | {_TO_99}\spoint(?:\s(?:{"|".join(_SMALL.split()[:10])})\b){{1,3}}(?:\s{_BIG})?
       | (?:{_TO_99}|a)\sdozen\b
       | (?:{_TO_999}|a)[-\s]{_BIG}(?:\s{_TO_999}\s{_BIG}){{0,3}}(?:\s(?:and\s)?{_TO_999}(?!\s{_BIG}))?
@@ -44,6 +47,7 @@ _NUMBER = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 _RANGE = re.compile(r"\s?(?:-|–|to|and|or)\s?[$£€¥₹]?")
+_YEAR_AND_DASH = re.compile(r"\b(1[5-9]|20)\d\d[-–/]$")
 _HEDGE = re.compile(
     r"\b(?:(?P<above>over|more than|at least|above)|(?P<below>nearly|almost|under|less than|fewer than|up to)"
     r"|about|around|roughly|approximately|some)\s\W{0,2}$",
@@ -88,6 +92,10 @@ def _numbers(text: str, start: int) -> Iterator[Number]:
             values.add(value)
         if scale == 1 and following and _RANGE.fullmatch(text, found.end(), following.start()):
             values.add(value * _read(following)[1])
+        if found[0].casefold().endswith("half"):  # "two and a half years" are also "over two years"
+            values.add(value // 1)
+        if len(found[0]) == 2 and (year := _YEAR_AND_DASH.search(before)):  # the 15 of 2014-15
+            values.add(100 * int(year[1]) + value)
         number = Number(found.span(), frozenset(values))
         # Only a round number is an estimate: "around 2010" and "about 37" are not.
         if (hedge := _HEDGE.search(before)) and value * scale < 10**20 and value * scale % 10 == 0:
@@ -117,8 +125,10 @@ def _spelt(words: list[str]) -> tuple[Decimal, int]:
         elif word in _COUNTS:
             place = place and place / 10
             group += _COUNTS[word] * (place or 1)
-        elif word in ("half", "quarter"):
-            group += Decimal("0.5" if word == "half" else "0.25")
+        elif word == "half":
+            group += Decimal("0.5")
+        elif word in ("quarter", "quarters"):
+            group = (group or Decimal(1)) / 4
         elif word in _SCALES:
             group = (group or Decimal(1)) * _SCALES[word]
             total, group = (total + group, Decimal(0)) if word in _LARGE else (total, group)

@@ -52,6 +52,10 @@ def test_the_cases():
             "١٢٠٥",
         ],
         ["two dozen", "24", "twenty-four", "24th", "twenty-fourth", "24.0"],
+        ["2.5", "two and a half", "two-and-a-half"],
+        ["750,000", "three quarters of a million", "three-quarters of a million", ".75 million"],
+        ["250,000", "a quarter of a million", "one quarter of a million"],
+        ["2014-15", "2014/15", "2014 to 2015"],
         ["3.30pm", "3:30 p.m."],
         ["2 to 3 million", "2-3 million", "two million to three million"],
     ],
@@ -69,6 +73,10 @@ def test_spellings_of_one_value_are_equal(spellings):
         ("£46m", "46", True),
         ("a 46m well", "46 metres", False),
         ("3.5 points", "5 points", True),
+        ("up .5 points", "5 points", True),
+        ("It shut.5 left.", "5 left", False),
+        ("two and a half years", "over two years", False),
+        ("in 2014-15", "in 2016", True),
         ("two hundred and fifty", "fifty", True),
         ("between two hundred and three hundred", "200 or 300", False),
         ("on May 5, 200 came", "5,200", True),
@@ -98,6 +106,7 @@ def test_any_jumble_of_number_words_is_read():
         f"It shut{mark}."
         for mark in (" [3]", "[1][2]", " [1, 4-6]", "[^2]", " [p. 12]", " (Source 2)", "【3†a】", " [[1]](#a)")
     ]
+    + ["It shut [ 3 ].", "It shut [Sources 1, 2].", "It shut [1 and 2].", "It shut<sup>3</sup>."]
     + ["It shut.[3]", "It shut.¹²", "[2] It shut."],
 )
 def test_a_citation_mark_is_no_claim(marked):
@@ -106,3 +115,5 @@ def test_a_citation_mark_is_no_claim(marked):
 
 def test_other_brackets_stay_and_offsets_hold():
     assert missing("It shut.", "It [1] shut in [2015] with (3) of 9 m².") == ["2015", "3", "9"]
+    powers = "It is 10<sup>6</sup> km<sup>2</sup>."
+    assert Claim(powers, Document.split("A.")).statement == powers
