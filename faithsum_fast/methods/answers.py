@@ -31,6 +31,7 @@ TRIAL_TOKENS = 48
 # These were fitted on SmolLM2-1.7B-Instruct; docs/questions.md has the measurements.
 BIAS, PER_LOGPROB, PER_WORDS, PER_NO = 2.2, 8.0, 2.0, 1.3
 LEAST_TOPIC_ODDS = -0.5
+LEAST_CLAIM_WORDS = 0.5  # of the words of a trial answer to a yes/no question, the share that the document must have
 
 
 class Decision(NamedTuple):
@@ -71,6 +72,7 @@ class AnswerRecipes(PromptedRecipes):
         super().__init__(settings, context)
         assert settings.question is not None
         self._question = settings.question.strip()
+        self._yes_or_no = questions.is_yes_or_no(self._question)
         self._wording = self._worded(may_refuse=True)  # the longer of the two, so room is kept for it
 
     def room(self, reply: int | None) -> int:
@@ -87,7 +89,7 @@ class AnswerRecipes(PromptedRecipes):
         if not answered:
             return self._refuse(result, self._text(trial) if trial else None)
         writer = copy(self)
-        writer._wording = self._worded(may_refuse)  # as in the trial that passed
+        writer._wording = self._worded(may_refuse and not self._yes_or_no)  # otherwise as in the trial that passed
         yield from _hinted(super(AnswerRecipes, writer).summarize(document, result, pin_prompt), trial)
         if result.summary and self._only_refuses(result.summary):
             result.warnings.clear()  # they are about the text that is withheld
@@ -112,7 +114,8 @@ class AnswerRecipes(PromptedRecipes):
 
     def _worded(self, may_refuse: bool) -> Prose:
         settings = self.settings
-        return Prose.saying(questions.answer_request(self._question, settings.length, may_refuse, settings.instruction))
+        question = questions.with_grounds(self._question) if self._yes_or_no else self._question
+        return Prose.saying(questions.answer_request(question, settings.length, may_refuse, settings.instruction))
 
     def _trial(self, document: Document, result: Summary, may_refuse: bool) -> Generate:
         message = about(document.text, questions.answer_request(self._question, TRIAL, may_refuse))
@@ -121,9 +124,15 @@ class AnswerRecipes(PromptedRecipes):
     def _passes(self, document: Document, trial: Generation, odds: float) -> bool:
         assert trial.logprobs is not None
         text = self._text(trial.tokens)
+        if self._only_refuses(text) or questions.evades(self._question, text):
+            return False
+        if self._yes_or_no:
+            # The odds are no use here: the model's No may answer the question itself. And since the trial makes its
+            # claim in the question's words, those must be in the document too.
+            return share_in(stems_of(text) or stems_of(self._question), document.text) >= LEAST_CLAIM_WORDS
         new = stems_of(text) - stems_of(self._question)
-        words = share_in(new, document.text) if new else 1.0  # a yes or a no only repeats the question
-        return not self._only_refuses(text) and belief(fmean(trial.logprobs), words, odds) >= 0
+        words = share_in(new, document.text) if new else 1.0  # a short name has no stem, and a choice no new one
+        return belief(fmean(trial.logprobs), words, odds) >= 0
 
     def _only_refuses(self, text: str) -> bool:
         return all(questions.is_refusal(text[start:end]) for start, end in self.settings.splitting.spans(text))

@@ -3,15 +3,18 @@
 import re
 
 from faithsum_fast.text.limits import ARTICLE_SENTENCES, Length
+from faithsum_fast.text.overlap import words_of
 
 UNANSWERED = "The document does not say."
 UNANSWERED_BY_SEVERAL = "The documents do not say."
 
-_QUESTION = re.compile(
-    r"[?？؟]|^\W*(?:who|whom|whose|what|which|when|where|why|how|is|are|was|were|do|does|did|has|have|had|can|could"
-    r"|will|would|should)(?![\w-])",
-    re.IGNORECASE,
-)
+_WH = r"(?:who|whom|whose|what|which|when|where|why|how)(?![\w-])"
+_VERB = r"(?:is|are|was|were|do|does|did|has|have|had|can|could|will|would|should)(?![\w-])"
+_QUESTION = re.compile(rf"[?？؟]|^\W*(?:{_WH}|{_VERB})", re.IGNORECASE)
+_YES_OR_NO = re.compile(rf"\W*{_VERB}[^?]*\?*", re.IGNORECASE)
+# These begin in the same way, but ask for more: "Is it red or blue?", "Can you name him?", "Does it say who won?"
+_ASKS_MORE = re.compile(rf"\bor\b(?! not\b)|^\W*{_VERB} you\b|\b(?:say|mention|explain|known?) {_WH}", re.IGNORECASE)
+_DETAIL = re.compile(rf"\W*{_WH}(?!.*\bor\b)", re.IGNORECASE)
 _REQUEST = re.compile(
     r"^\W*(?:please )?(?:summari[sz]e|explain|describe|compare|outline|list|give|tell) (?!of )(?:me )?(?:about )?",
     re.IGNORECASE,
@@ -28,6 +31,24 @@ _REFUSAL = re.compile(
 def is_question(text: str) -> bool:
     """Otherwise it is a topic, or a request such as "Explain the delay"."""
     return bool(_QUESTION.search(text))
+
+
+def is_yes_or_no(question: str) -> bool:
+    """Whether it is one English question that a yes or a no would answer."""
+    return bool(_YES_OR_NO.fullmatch(question)) and not _ASKS_MORE.search(question)
+
+
+def with_grounds(question: str) -> str:
+    """Rewords a yes/no question to ask for the fact behind it. Asked bare, a small model often takes the wrong side."""
+    return f"{question.rstrip('?. ').removesuffix(' or not')} or not, and how do we know?"
+
+
+def evades(question: str, answer: str) -> bool:
+    """Whether it only repeats a question that asks for a detail: "Which school did he go to?" "He did go to a school."
+
+    A question that offers a choice is rightly answered in its own words.
+    """
+    return bool(_DETAIL.match(question)) and words_of(answer) <= words_of(question) | {"a", "an", "the"}
 
 
 def answer_sentences(question: str) -> int:

@@ -14,7 +14,15 @@ from faithsum_fast.methods.settings import Settings
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.chat import ChatEncoder
 from faithsum_fast.text.limits import Length, count_words
-from faithsum_fast.text.questions import answer_request, is_question, is_refusal, yes_or_no_request
+from faithsum_fast.text.questions import (
+    answer_request,
+    evades,
+    is_question,
+    is_refusal,
+    is_yes_or_no,
+    with_grounds,
+    yes_or_no_request,
+)
 from faithsum_fast.text.sentences import Document
 from tests.support import DOCUMENTS, opening, prepare, recorded_steps
 
@@ -71,6 +79,26 @@ def test_a_doubtful_trial_is_withheld_and_never_checked(llama, tokenizer, odds, 
     assert (result.summary, result.draft, is_unanswered(result)) == (REFUSAL, trial.strip(), True)
     assert list(recipes.check_again(BRIDGE, result)) == []
     assert result.citations == [{"span": [0, len(REFUSAL)], "sources": [], "weights": []}]
+
+
+@pytest.mark.parametrize("trial", ["No, the council closed the bridge.", "No."])
+def test_a_no_is_an_answer_and_is_written_with_its_grounds(llama, tokenizer, trial):
+    answer = "The council closed it on Monday."
+    result, _ = scripted(llama, tokenizer, "Is the bridge open?", -4, [trial, answer], show_prompts=True)
+    assert result.summary == answer
+    assert "open?" in result.prompts["trial"] and "open or not, and how do we know?" in result.prompts["positive"]
+
+
+@pytest.mark.parametrize("trial", ["Cyclists are not allowed on the bridge.", "No.", REFUSAL])
+def test_a_yes_or_no_on_what_the_document_never_mentions_is_withheld(llama, tokenizer, trial):
+    result, _ = scripted(llama, tokenizer, "Are cyclists allowed on the bridge?", -0.1, [trial], logprob=0.0)
+    assert (result.summary, result.draft) == (REFUSAL, trial)
+
+
+def test_a_trial_that_only_repeats_the_question_is_withheld(llama, tokenizer):
+    assert is_unanswered(scripted(llama, tokenizer, "Which bridge was closed?", 1, ["A bridge was closed."])[0])
+    assert not evades("Which bridge was closed?", "The A9 bridge was closed.")
+    assert not evades("Which was closed, the road or the bridge?", "The bridge was closed.")
 
 
 def test_a_refusal_that_the_model_contradicts_is_tried_again(llama, tokenizer):
@@ -139,6 +167,13 @@ def test_a_document_that_fits_leaves_room_for_the_trial(llama, tokenizer):
 def test_questions_are_told_from_topics():
     assert all(map(is_question, ["Who won?", "who won", "Is it over", "谁赢了？", "¿Quién ganó?"]))
     assert not any(map(is_question, ["the budget", "Whole foods", "Do-it-yourself shops", "Explain the delay."]))
+
+
+def test_yes_or_no_questions_are_told_from_others():
+    assert all(map(is_yes_or_no, ["Did he win?", "is it over", "Was it dry when they left?", "Did he win or not?"]))
+    others = ["Who won?", "Is it red or blue?", "Can you name him?", "Does it say who won?", "Did he win? Why?"]
+    assert not any(map(is_yes_or_no, [*others, "Do-it-yourself shops"]))
+    assert with_grounds("Did he win or not?") == with_grounds("Did he win")
 
 
 def test_a_request_is_decided_by_its_topic_and_asked_as_it_stands():
