@@ -32,6 +32,7 @@ TRIAL_TOKENS = 48
 BIAS, PER_LOGPROB, PER_WORDS, PER_NO = 2.2, 8.0, 2.0, 1.3
 LEAST_TOPIC_ODDS = -0.5
 LEAST_CLAIM_WORDS = 0.5  # of the words of a trial answer to a yes/no question, the share that the document must have
+LEAST_CLAIM_ODDS = 0.5  # that the document mentions what that answer claims
 
 
 class Decision(NamedTuple):
@@ -101,16 +102,23 @@ class AnswerRecipes(PromptedRecipes):
 
     def _decide(self, document: Document, result: Summary) -> Recipe[Decision]:
         """A topic has no trial, since any sentence of the document would pass for one."""
-        prompt = self._prompt(result, "answerable", about(document.text, questions.yes_or_no_request(self._question)))
-        replies = (self._encoder.encode_reply(word).ids for word in ("Yes", "No"))
-        asked = [Score(prompt.ids, reply, pin_prompt=True) for reply in replies]
+        asked = self._probe(document, result, "answerable", questions.yes_or_no_request(self._question))
         if not questions.is_question(self._question):
             return Decision(_odds(*(yield asked)) >= LEAST_TOPIC_ODDS, (), may_refuse=False)
         yes, no, trial = yield [*asked, self._trial(document, result, may_refuse=True)]
         odds = _odds(yes, no)
         if echoed := odds > 0 and self._only_refuses(self._text(trial.tokens)):  # as the smallest models do
             (trial,) = yield [self._trial(document, result, may_refuse=False)]
-        return Decision(self._passes(document, trial, odds), trial.tokens, may_refuse=not echoed)
+        passed = self._passes(document, trial, odds)
+        if passed and self._yes_or_no and (claim := questions.claim_of(self._text(trial.tokens))):
+            asked = self._probe(document, result, "claim", questions.claim_request(claim))
+            passed = _odds(*(yield asked)) >= LEAST_CLAIM_ODDS
+        return Decision(passed, trial.tokens, may_refuse=not echoed)
+
+    def _probe(self, document: Document, result: Summary, name: str, request: str) -> list[Score]:
+        """Scores the replies Yes and No."""
+        prompt = self._prompt(result, name, about(document.text, request))
+        return [Score(prompt.ids, self._encoder.encode_reply(word).ids, pin_prompt=True) for word in ("Yes", "No")]
 
     def _worded(self, may_refuse: bool) -> Prose:
         settings = self.settings

@@ -15,6 +15,7 @@ _YES_OR_NO = re.compile(rf"\W*{_VERB}[^?]*\?*", re.IGNORECASE)
 # These begin in the same way, but ask for more: "Is it red or blue?", "Can you name him?", "Does it say who won?"
 _ASKS_MORE = re.compile(rf"\bor\b(?! not\b)|^\W*{_VERB} you\b|\b(?:say|mention|explain|known?) {_WH}", re.IGNORECASE)
 _DETAIL = re.compile(rf"\W*{_WH}(?!.*\bor\b)", re.IGNORECASE)
+_VERDICT = re.compile(r"^\W*(?:yes|no)(?:[,.!]\s*(?:the document states that )?|$)", re.IGNORECASE)
 _REQUEST = re.compile(
     r"^\W*(?:please )?(?:summari[sz]e|explain|describe|compare|outline|list|give|tell) (?!of )(?:me )?(?:about )?",
     re.IGNORECASE,
@@ -43,6 +44,11 @@ def with_grounds(question: str) -> str:
     return f"{question.rstrip('?. ').removesuffix(' or not')} or not, and how do we know?"
 
 
+def claim_of(answer: str) -> str:
+    """What an answer to a yes/no question asserts, without its yes or no. A bare "No." asserts nothing."""
+    return _VERDICT.sub("", answer.strip()).rstrip(".")
+
+
 def evades(question: str, answer: str) -> bool:
     """Whether it only repeats a question that asks for a detail: "Which school did he go to?" "He did go to a school."
 
@@ -69,6 +75,11 @@ def answer_request(question: str, length: Length, may_refuse: bool = False, inst
     if not (is_question(question) or _REQUEST.match(question)):
         question = f"What does the document say about {question.rstrip('.')}?"
     return f"{' '.join(parts)}\n\nQuestion: {question}"
+
+
+def claim_request(claim: str) -> str:
+    """Asks whether the document has the claim. Unlike a yes/no question, a claim leaves No only one meaning."""
+    return f"Does the document above mention that {claim}? Reply Yes or No."
 
 
 def yes_or_no_request(question: str) -> str:

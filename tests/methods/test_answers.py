@@ -16,6 +16,7 @@ from faithsum_fast.text.chat import ChatEncoder
 from faithsum_fast.text.limits import Length, count_words
 from faithsum_fast.text.questions import (
     answer_request,
+    claim_of,
     evades,
     is_question,
     is_refusal,
@@ -36,15 +37,19 @@ def always(monkeypatch):
     monkeypatch.setattr(answers, "BIAS", 1e6)
 
 
-def scripted(llama, tokenizer, question, odds, texts, logprob=-0.1, locations=None, **options):
-    """The result when the model's odds of Yes, its texts in turn and their confidence are the given ones."""
+def scripted(llama, tokenizer, question, odds, texts, logprob=-0.1, locations=None, claim_odds=2, **options):
+    """The result when the model's odds of Yes, its texts in turn and their confidence are the given ones.
+
+    `claim_odds` are its odds of Yes when it is asked about a trial's claim.
+    """
     encoder, texts = ChatEncoder(tokenizer), list(texts)
     settings = Settings("plain", question=question, max_sentences=2, **options)
     recipes = AnswerRecipes(settings, MethodContext(encoder, prepare(llama).config, [tokenizer.eos_token_id]))
 
     def reply(request):
         if isinstance(request, Score):
-            first = odds if request.continuation == encoder.encode_reply("Yes").ids else -odds
+            yes = claim_odds if "mention that" in tokenizer.decode(request.prompt) else odds
+            first = yes if request.continuation == encoder.encode_reply("Yes").ids else -yes
             return torch.tensor([first] + [50.0] * (len(request.continuation) - 1))
         tokens = encoder.encode_reply(texts.pop(0)).ids
         mass = torch.tensor([[0.0, 0.5]] * len(tokens))
@@ -93,6 +98,19 @@ def test_a_no_is_an_answer_and_is_written_with_its_grounds(llama, tokenizer, tri
 def test_a_yes_or_no_on_what_the_document_never_mentions_is_withheld(llama, tokenizer, trial):
     result, _ = scripted(llama, tokenizer, "Are cyclists allowed on the bridge?", -0.1, [trial], logprob=0.0)
     assert (result.summary, result.draft) == (REFUSAL, trial)
+
+
+def test_a_yes_or_no_made_of_the_documents_words_needs_its_claim_to_be_there(llama, tokenizer):
+    question, trial = "Will the council do the repairs?", "Yes, the council will do the repairs."
+    result, _ = scripted(llama, tokenizer, question, 3, [trial], claim_odds=0.2, show_prompts=True)
+    assert (result.summary, result.draft) == (REFUSAL, trial)
+    assert "mention that the council will do the repairs?" in result.prompts["claim"]
+    assert scripted(llama, tokenizer, question, -3, [trial, trial], claim_odds=1)[0].summary == trial
+
+
+def test_a_claim_is_an_answer_without_its_yes_or_no():
+    texts = [" No, he left.", "Yes. He left.", "Yes, the document states that he left.", "No one left.", "No.", "yes"]
+    assert list(map(claim_of, texts)) == ["he left", "He left", "he left", "No one left", "", ""]
 
 
 def test_a_trial_that_only_repeats_the_question_is_withheld(llama, tokenizer):
