@@ -4,6 +4,7 @@ The loss on the reference's own tokens needs no decoding, and sees far smaller d
 """
 
 import argparse
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -111,6 +112,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--dtype", help="of the weights")
     parser.add_argument("--quantize", help="for the summaries; the losses are never quantised")
     parser.add_argument("--memory", help="the engine's budget")
+    parser.add_argument("--output", type=Path, help="write each model's summaries here, as JSON")
     return parser.parse_args()
 
 
@@ -135,11 +137,14 @@ def main() -> None:
     leads = [" ".join(Document.split(pair.text).sentences[:3]) for pair in summarised]
     print(f"\n| Summaries, {len(summarised)} articles | {' | '.join(METRICS.values())} | Words |")
     print(f"| lead-3 | {with_intervals(scores(evaluator, summarised, leads))} |")
+    written: dict[str, list[str]] = {}
     for name in args.models:
         model, own_tokenizer = load(name, args.dtype, None)
         model.config.prefix = PREFIX  # so that an untrained model reads the same tokens
-        summaries = summaries_of(Summarizer(model, own_tokenizer, args.quantize), summarised, args.memory)
-        tables[name] = scores(evaluator, summarised, summaries)
+        written[name] = summaries_of(Summarizer(model, own_tokenizer, args.quantize), summarised, args.memory)
+        if args.output:
+            args.output.write_text(json.dumps(written, indent=2), "utf-8")
+        tables[name] = scores(evaluator, summarised, written[name])
         print(f"| {name} | {with_intervals(tables[name])} |", flush=True)
         if name != first:
             print(f"| {name} minus {first} | {with_intervals(tables[name] - tables[first])} |", flush=True)
