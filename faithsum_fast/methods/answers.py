@@ -31,6 +31,8 @@ TRIAL_TOKENS = 48
 # These were fitted on SmolLM2-1.7B-Instruct; docs/questions.md has the measurements.
 BIAS, PER_LOGPROB, PER_WORDS, PER_NO = 2.2, 8.0, 2.0, 1.3
 LEAST_TOPIC_ODDS = -0.5
+LEAST_CLAIM_WORDS = 0.5  # of the words of a trial answer to a yes/no question, the share that the document must have
+LEAST_CLAIM_ODDS = 0.5  # that the document mentions what that answer claims
 
 
 class Decision(NamedTuple):
@@ -71,6 +73,7 @@ class AnswerRecipes(PromptedRecipes):
         super().__init__(settings, context)
         assert settings.question is not None
         self._question = settings.question.strip()
+        self._yes_or_no = questions.is_yes_or_no(self._question)
         self._wording = self._worded(may_refuse=True)  # the longer of the two, so room is kept for it
 
     def room(self, reply: int | None) -> int:
@@ -87,7 +90,7 @@ class AnswerRecipes(PromptedRecipes):
         if not answered:
             return self._refuse(result, self._text(trial) if trial else None)
         writer = copy(self)
-        writer._wording = self._worded(may_refuse)  # as in the trial that passed
+        writer._wording = self._worded(may_refuse and not self._yes_or_no)  # otherwise as in the trial that passed
         yield from _hinted(super(AnswerRecipes, writer).summarize(document, result, pin_prompt), trial)
         if result.summary and self._only_refuses(result.summary):
             result.warnings.clear()  # they are about the text that is withheld
@@ -99,20 +102,28 @@ class AnswerRecipes(PromptedRecipes):
 
     def _decide(self, document: Document, result: Summary) -> Recipe[Decision]:
         """A topic has no trial, since any sentence of the document would pass for one."""
-        prompt = self._prompt(result, "answerable", about(document.text, questions.yes_or_no_request(self._question)))
-        replies = (self._encoder.encode_reply(word).ids for word in ("Yes", "No"))
-        asked = [Score(prompt.ids, reply, pin_prompt=True) for reply in replies]
+        asked = self._probe(document, result, "answerable", questions.yes_or_no_request(self._question))
         if not questions.is_question(self._question):
             return Decision(_odds(*(yield asked)) >= LEAST_TOPIC_ODDS, (), may_refuse=False)
         yes, no, trial = yield [*asked, self._trial(document, result, may_refuse=True)]
         odds = _odds(yes, no)
         if echoed := odds > 0 and self._only_refuses(self._text(trial.tokens)):  # as the smallest models do
             (trial,) = yield [self._trial(document, result, may_refuse=False)]
-        return Decision(self._passes(document, trial, odds), trial.tokens, may_refuse=not echoed)
+        passed = self._passes(document, trial, odds)
+        if passed and self._yes_or_no and (claim := questions.claim_of(self._text(trial.tokens))):
+            asked = self._probe(document, result, "claim", questions.claim_request(claim))
+            passed = _odds(*(yield asked)) >= LEAST_CLAIM_ODDS
+        return Decision(passed, trial.tokens, may_refuse=not echoed)
+
+    def _probe(self, document: Document, result: Summary, name: str, request: str) -> list[Score]:
+        """Scores the replies Yes and No."""
+        prompt = self._prompt(result, name, about(document.text, request))
+        return [Score(prompt.ids, self._encoder.encode_reply(word).ids, pin_prompt=True) for word in ("Yes", "No")]
 
     def _worded(self, may_refuse: bool) -> Prose:
         settings = self.settings
-        return Prose.saying(questions.answer_request(self._question, settings.length, may_refuse, settings.instruction))
+        question = questions.with_grounds(self._question) if self._yes_or_no else self._question
+        return Prose.saying(questions.answer_request(question, settings.length, may_refuse, settings.instruction))
 
     def _trial(self, document: Document, result: Summary, may_refuse: bool) -> Generate:
         message = about(document.text, questions.answer_request(self._question, TRIAL, may_refuse))
@@ -121,9 +132,15 @@ class AnswerRecipes(PromptedRecipes):
     def _passes(self, document: Document, trial: Generation, odds: float) -> bool:
         assert trial.logprobs is not None
         text = self._text(trial.tokens)
+        if self._only_refuses(text) or questions.evades(self._question, text):
+            return False
+        if self._yes_or_no:
+            # The odds are no use here: the model's No may answer the question itself. And since the trial makes its
+            # claim in the question's words, those must be in the document too.
+            return share_in(stems_of(text) or stems_of(self._question), document.text) >= LEAST_CLAIM_WORDS
         new = stems_of(text) - stems_of(self._question)
-        words = share_in(new, document.text) if new else 1.0  # a yes or a no only repeats the question
-        return not self._only_refuses(text) and belief(fmean(trial.logprobs), words, odds) >= 0
+        words = share_in(new, document.text) if new else 1.0  # a short name has no stem, and a choice no new one
+        return belief(fmean(trial.logprobs), words, odds) >= 0
 
     def _only_refuses(self, text: str) -> bool:
         return all(questions.is_refusal(text[start:end]) for start, end in self.settings.splitting.spans(text))

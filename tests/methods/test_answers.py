@@ -14,7 +14,16 @@ from faithsum_fast.methods.settings import Settings
 from faithsum_fast.results.summary import Summary
 from faithsum_fast.text.chat import ChatEncoder
 from faithsum_fast.text.limits import Length, count_words
-from faithsum_fast.text.questions import answer_request, is_question, is_refusal, yes_or_no_request
+from faithsum_fast.text.questions import (
+    answer_request,
+    claim_of,
+    evades,
+    is_question,
+    is_refusal,
+    is_yes_or_no,
+    with_grounds,
+    yes_or_no_request,
+)
 from faithsum_fast.text.sentences import Document
 from tests.support import DOCUMENTS, opening, prepare, recorded_steps
 
@@ -28,15 +37,19 @@ def always(monkeypatch):
     monkeypatch.setattr(answers, "BIAS", 1e6)
 
 
-def scripted(llama, tokenizer, question, odds, texts, logprob=-0.1, locations=None, **options):
-    """The result when the model's odds of Yes, its texts in turn and their confidence are the given ones."""
+def scripted(llama, tokenizer, question, odds, texts, logprob=-0.1, locations=None, claim_odds=2, **options):
+    """The result when the model's odds of Yes, its texts in turn and their confidence are the given ones.
+
+    `claim_odds` are its odds of Yes when it is asked about a trial's claim.
+    """
     encoder, texts = ChatEncoder(tokenizer), list(texts)
     settings = Settings("plain", question=question, max_sentences=2, **options)
     recipes = AnswerRecipes(settings, MethodContext(encoder, prepare(llama).config, [tokenizer.eos_token_id]))
 
     def reply(request):
         if isinstance(request, Score):
-            first = odds if request.continuation == encoder.encode_reply("Yes").ids else -odds
+            yes = claim_odds if "mention that" in tokenizer.decode(request.prompt) else odds
+            first = yes if request.continuation == encoder.encode_reply("Yes").ids else -yes
             return torch.tensor([first] + [50.0] * (len(request.continuation) - 1))
         tokens = encoder.encode_reply(texts.pop(0)).ids
         mass = torch.tensor([[0.0, 0.5]] * len(tokens))
@@ -71,6 +84,39 @@ def test_a_doubtful_trial_is_withheld_and_never_checked(llama, tokenizer, odds, 
     assert (result.summary, result.draft, is_unanswered(result)) == (REFUSAL, trial.strip(), True)
     assert list(recipes.check_again(BRIDGE, result)) == []
     assert result.citations == [{"span": [0, len(REFUSAL)], "sources": [], "weights": []}]
+
+
+@pytest.mark.parametrize("trial", ["No, the council closed the bridge.", "No."])
+def test_a_no_is_an_answer_and_is_written_with_its_grounds(llama, tokenizer, trial):
+    answer = "The council closed it on Monday."
+    result, _ = scripted(llama, tokenizer, "Is the bridge open?", -4, [trial, answer], show_prompts=True)
+    assert result.summary == answer
+    assert "open?" in result.prompts["trial"] and "open or not, and how do we know?" in result.prompts["positive"]
+
+
+@pytest.mark.parametrize("trial", ["Cyclists are not allowed on the bridge.", "No.", REFUSAL])
+def test_a_yes_or_no_on_what_the_document_never_mentions_is_withheld(llama, tokenizer, trial):
+    result, _ = scripted(llama, tokenizer, "Are cyclists allowed on the bridge?", -0.1, [trial], logprob=0.0)
+    assert (result.summary, result.draft) == (REFUSAL, trial)
+
+
+def test_a_yes_or_no_made_of_the_documents_words_needs_its_claim_to_be_there(llama, tokenizer):
+    question, trial = "Will the council do the repairs?", "Yes, the council will do the repairs."
+    result, _ = scripted(llama, tokenizer, question, 3, [trial], claim_odds=0.2, show_prompts=True)
+    assert (result.summary, result.draft) == (REFUSAL, trial)
+    assert "mention that the council will do the repairs?" in result.prompts["claim"]
+    assert scripted(llama, tokenizer, question, -3, [trial, trial], claim_odds=1)[0].summary == trial
+
+
+def test_a_claim_is_an_answer_without_its_yes_or_no():
+    texts = [" No, he left.", "Yes. He left.", "Yes, the document states that he left.", "No one left.", "No.", "yes"]
+    assert list(map(claim_of, texts)) == ["he left", "He left", "he left", "No one left", "", ""]
+
+
+def test_a_trial_that_only_repeats_the_question_is_withheld(llama, tokenizer):
+    assert is_unanswered(scripted(llama, tokenizer, "Which bridge was closed?", 1, ["A bridge was closed."])[0])
+    assert not evades("Which bridge was closed?", "The A9 bridge was closed.")
+    assert not evades("Which was closed, the road or the bridge?", "The bridge was closed.")
 
 
 def test_a_refusal_that_the_model_contradicts_is_tried_again(llama, tokenizer):
@@ -139,6 +185,13 @@ def test_a_document_that_fits_leaves_room_for_the_trial(llama, tokenizer):
 def test_questions_are_told_from_topics():
     assert all(map(is_question, ["Who won?", "who won", "Is it over", "谁赢了？", "¿Quién ganó?"]))
     assert not any(map(is_question, ["the budget", "Whole foods", "Do-it-yourself shops", "Explain the delay."]))
+
+
+def test_yes_or_no_questions_are_told_from_others():
+    assert all(map(is_yes_or_no, ["Did he win?", "is it over", "Was it dry when they left?", "Did he win or not?"]))
+    others = ["Who won?", "Is it red or blue?", "Can you name him?", "Does it say who won?", "Did he win? Why?"]
+    assert not any(map(is_yes_or_no, [*others, "Do-it-yourself shops"]))
+    assert with_grounds("Did he win or not?") == with_grounds("Did he win")
 
 
 def test_a_request_is_decided_by_its_topic_and_asked_as_it_stands():
