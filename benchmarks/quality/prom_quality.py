@@ -120,7 +120,7 @@ def main() -> None:
     args = arguments()
     first, tokenizer = args.models[0], load_tokenizer(args.models[0])
     texts = zip(*(read_articles(args.data, args.articles, name) for name in ("document", "reference")), strict=True)
-    pairs = [Pair.of(tokenizer, *each, args.source_tokens, args.target_tokens) for each in texts]
+    pairs = [Pair.of(tokenizer, text, wanted, args.source_tokens, args.target_tokens) for text, wanted in texts]
     counts, summarised = np.array([pair.kinds.sum(0) for pair in pairs]), pairs[: args.summaries]
     print(f"| Loss per token, {len(pairs)} articles | {' | '.join(KINDS)} | Indicator AUC |")
     print(f"| tokens | {' | '.join(map(str, counts.sum(0)))} | |")

@@ -111,7 +111,7 @@ def _form(body: type[BaseModel]) -> dict[str, Any]:
 
 
 def _complete_description(description: dict[str, Any], access: Access) -> None:
-    bodies = [ChatRequest, CompletionRequest, *REQUESTS.values()]
+    bodies: list[type[BaseModel]] = [ChatRequest, CompletionRequest, *REQUESTS.values()]
     _, found = models_json_schema([(each, "validation") for each in bodies], ref_template=_SCHEMAS + "{model}")
     description["components"]["schemas"] |= found["$defs"]
     if access.api_key is not None:

@@ -36,7 +36,8 @@ class Completion:
         if service.info.generation is not None:
             raise ApiError(400, f"{service.info.name} takes no prompt: call /v1/summarize", "model")
         self.asked, self._service, self._config = asked, service, service.engine.model.config
-        self._encoder, self._grounding = service.encoder.on_date(date.today().isoformat()), None
+        self._encoder = service.encoder.on_date(date.today().isoformat())
+        self._grounding: Grounding | None = None
         if asked.negative_prompt is not None and asked.guidance_scale == 1:
             raise ApiError(400, "`negative_prompt` needs a `guidance_scale` other than 1", "negative_prompt")
         prompts = [self._chat(asked)] if isinstance(asked, ChatRequest) else self._texts(asked)

@@ -99,9 +99,9 @@ class _Events:
     """A listener that keeps only the latest state. A slow reader gets fewer events, each with more in it."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._progress, self._text = job, None, ""
+        self._job, self._progress, self._text = job, Json(), ""
         self._citations: Sequence[Json] = ()
-        self._sent_progress, self._sent_text, self._sent_citations = None, "", dict[int, Json]()
+        self._sent_progress, self._sent_text, self._sent_citations = Json(), "", dict[int, Json]()
 
     def part(self, result: Summary, done: int, total: int) -> None:
         self._progress = {"done": done, "total": total}
@@ -127,7 +127,7 @@ class _Events:
 
     def _news(self) -> bytes:
         citations, text, progress, events = self._citations, self._text, self._progress, []
-        if progress and progress != self._sent_progress:
+        if progress != self._sent_progress:
             events.append(streams.event(progress, "progress"))
         if text != self._sent_text:
             start = sum(takewhile(bool, map(str.__eq__, text, self._sent_text)))

@@ -60,7 +60,7 @@ def _request_for(task: Task, name: str, sources: Any) -> type[RowRequest]:
     hints, choices = get_type_hints(Settings), _CHOICES | {"attribution": sources}
     kinds: dict[str, Any] = {f"{role}_column": str for role in NAMEABLE} | ({"speculate": bool} if task.writes else {})
     for setting in (each for each in task.settings if each not in OPERATORS):
-        hint = Literal[tuple(choices[setting])] if setting in choices else hints[setting]
+        hint: Any = Literal[tuple(choices[setting])] if setting in choices else hints[setting]
         kinds[setting] = _NARROWER.get(setting) or _KINDS.get(hint, hint)
     fields: dict[str, Any] = {setting: (kind | None, None) for setting, kind in kinds.items()}
     return create_model(name, __base__=RowRequest, __doc__=RowRequest.__doc__, **fields)

@@ -5,6 +5,7 @@ import io
 import json
 import resource
 import sys
+from typing import Any
 
 from faithsum_fast.errors import FaithsumError
 from faithsum_fast.formats.content import FileText
@@ -45,7 +46,7 @@ class Uploads:
 def _read_standard_input() -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (READER_BYTES, READER_BYTES))
     name, encoding = json.loads(sys.stdin.buffer.readline())
-    stream = io.BufferedReader(io.BytesIO(sys.stdin.buffer.read()))
+    stream: Any = io.BufferedReader(io.BytesIO(sys.stdin.buffer.read()))
     try:
         text = read_named(stream, name, encoding, "send each row as a request of its own")
         found = {"text": text, **vars(text)}

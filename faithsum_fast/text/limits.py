@@ -126,7 +126,7 @@ class Length:
 
     def laid_out(self, sentences: Sequence[str]) -> tuple[str, list[Range]]:
         """The summary, and the range of each sentence in it, which includes its bullet."""
-        text, spans = "", []
+        text, spans = "", list[Range]()
         for sentence in sentences:
             if not self.bullets and re.search("[a-z0-9]$", text):  # it was an item of a list
                 text, spans[-1] = f"{text}.", (spans[-1][0], len(text) + 1)
