@@ -27,8 +27,8 @@ def packed(pytestconfig: pytest.Config) -> Summarizer:
 def no_cache_sharing() -> Iterator[None]:
     lease, reused = RadixCache.lease, []
 
-    def private_lease(cache: RadixCache, shared: Sequence[int], private: int, origin: int, end: int) -> Any:
-        if granted := lease(cache, (), len(shared) + private, origin, end):
+    def private_lease(cache: RadixCache, shared: Sequence[int], private: int, *rest: Any) -> Any:
+        if granted := lease(cache, (), len(shared) + private, *rest):
             reused.append(granted.computed)
         return granted
 

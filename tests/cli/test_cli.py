@@ -127,7 +127,7 @@ def test_files_are_never_overwritten_unasked(faithsum, tmp_path):
 
 def test_cite(faithsum, tmp_path):
     done = faithsum("--summary", "Trees fell. Many died.", "--key-sentences", "1", command="cite", stdin="Trees fell.")
-    assert done.stdout == "Trees fell.\n  [0] Trees fell.\nMany died.\n"
+    assert done.stdout == "Trees fell.\n  [0] Trees fell.\nMany died.\n  (no source sentence found)\n"
     (tmp_path / "a.jsonl").write_text('{"document": "One. Two.", "summary": "Both."}\n{"document": "One."}\n')
     assert faithsum("a.jsonl", "-o", "out.jsonl", command="cite").exit_code == 1
     cited, failed = rows_in(tmp_path / "out.jsonl")

@@ -11,6 +11,7 @@ from faithsum_fast.calls.inputs import characters
 from faithsum_fast.cli import main
 from faithsum_fast.evaluation.rows import example_of
 from faithsum_fast.methods.rows import as_one
+from faithsum_fast.methods.sections import SENTENCE_TOKENS
 from faithsum_fast.text.sentences import Document
 from tests.formats.support import FILES, PICTURE, line, pdf
 from tests.support import ARTICLES
@@ -35,7 +36,9 @@ def faithsum(model_folder, tmp_path, monkeypatch):
 @pytest.fixture
 def summarize(llama, tokenizer):
     summarizer = Summarizer(llama, tokenizer)
-    return lambda documents, **options: summarizer.summarize({"documents": documents}, max_new_tokens=2, **options)
+    return lambda documents, **options: summarizer.summarize(
+        {"documents": documents}, **{"max_new_tokens": 2} | options
+    )
 
 
 def sentences_of(result):
@@ -58,7 +61,8 @@ def test_each_document_is_split_alone_and_a_heading_is_no_sentence(summarize, op
 
 
 def test_a_document_that_is_summarised_apart_keeps_its_title(summarize):
-    result = summarize([{"title": "The pool", "text": "It closed."}, "Many fled."], show_prompts=True)
+    documents = [{"title": "The pool", "text": "It closed."}, "Many fled."]
+    result = summarize(documents, show_prompts=True, max_new_tokens=2 * SENTENCE_TOKENS)
     assert len(result.parts) == 2 and "user\nThe pool\nIt closed.\n" in result.prompts["draft"]
     whole = Document.under_headings(["T", ""], [Document.joined(["A.", "B."]), Document.joined(["C."])])
     parts = [whole.part(1, 2), whole.part(1, 3), whole.part(2, 3)]
