@@ -59,7 +59,9 @@ class Job:
         """Yields True when there may be more to read, and False after a long silence. It ends with the work."""
         while not self.handle.done():
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), HEARTBEAT_SECONDS)
+                # Python 3.11's wait_for loses a cancellation that arrives together with the event.
+                async with asyncio.timeout(HEARTBEAT_SECONDS):
+                    await self._changed.wait()
             changed = self._changed.is_set()
             self._changed.clear()
             if not self.handle.done():
