@@ -20,6 +20,7 @@ import numpy as np
 import torch
 
 from benchmarks.harness.articles import SAMPLES, read_articles
+from benchmarks.harness.checkouts import in_turn, ratios, spread
 from benchmarks.harness.servers import CHAT, OURS, Streamed, started, streamed
 from faithsum_fast import Summarizer
 from faithsum_fast.methods.settings import DEFAULT_MODEL
@@ -56,10 +57,6 @@ def second_question(client: httpx.Client, document: str) -> float:
         for q in ("Who is this text mainly about?", "When did the main event take place?")
     )
     return first.first_seconds / second.first_seconds
-
-
-def spread(values: Sequence[float]) -> str:
-    return f"{np.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 def arguments() -> argparse.Namespace:
@@ -99,7 +96,7 @@ def main() -> None:
             list(side(["A storm closed the harbour on Friday. It reopened on Sunday."]))
         for turn in range(args.rounds):
             answers = {}
-            for name in list(sides)[:: -1 if turn % 2 else 1]:
+            for name in in_turn(list(sides), turn):
                 # The chats must not find the summaries' documents in the cache.
                 mark, start = f"({turn}{'a' if name in ('chat', 'llama-server') else 'b'})", time.perf_counter()
                 answers[name] = list(sides[name]([f"{mark} {text}" for text in articles]))
@@ -112,12 +109,11 @@ def main() -> None:
     print("| Side | Seconds an article | First token, median | 95th percentile |")
     for name, own in seconds.items():
         median, late = np.percentile(firsts[name], [50, 95])
-        print(f"| {name} | {spread([each / len(articles) for each in own])} | {median:.1f} | {late:.1f} |")
+        print(f"| {name} | {spread([each / len(articles) for each in own], 2)} | {median:.1f} | {late:.1f} |")
     for other, name in (("command", "/v1/summarize"), ("llama-server", "chat")):
         if other in seconds:
-            ratios = np.divide(seconds[other], seconds[name]).tolist()
-            print(f"Throughput of {name} over that of {other}: {spread(ratios)}")
-    print(f"A second question starts so many times sooner: {spread(sooner)}")
+            print(f"Throughput of {name} over that of {other}: {spread(ratios(seconds[other], seconds[name]), 2)}")
+    print(f"A second question starts so many times sooner: {spread(sooner, 2)}")
 
 
 if __name__ == "__main__":
