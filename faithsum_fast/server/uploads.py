@@ -29,7 +29,8 @@ class Uploads:
                 stdin=pipe, stdout=pipe, stderr=asyncio.subprocess.DEVNULL, process_group=0,
             )  # fmt: skip
             try:
-                output, _ = await asyncio.wait_for(reader.communicate(asked), READER_SECONDS)
+                async with asyncio.timeout(READER_SECONDS):
+                    output, _ = await reader.communicate(asked)
             except TimeoutError:
                 raise FaithsumError(f"cannot read {name}: it takes over {READER_SECONDS} seconds") from None
             finally:

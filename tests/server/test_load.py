@@ -1,12 +1,13 @@
 """Clients that leave, stall, crowd in or should not be there, and the server's start and end."""
 
+import asyncio
 import gzip
 import re
 import signal
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -14,9 +15,12 @@ from click.testing import CliRunner
 
 from faithsum_fast.attribution.heads import Calibration
 from faithsum_fast.cli import main
+from faithsum_fast.engine.config import Quota
 from faithsum_fast.server import guard
 from faithsum_fast.server.choices import Choice
 from faithsum_fast.server.config import Access, Limits
+from faithsum_fast.server.metrics import Metrics
+from faithsum_fast.server.service import Job
 from tests.server.support import HELLO, events_of, is_idle, metric, paused, raw_request, refusal, serving, until
 from tests.support import ARTICLES
 
@@ -42,6 +46,25 @@ def test_a_client_that_leaves_is_cancelled_within_a_step(server, path, body):
         steps.release()
         until(lambda: is_idle(server))
         assert steps.waiting == 1
+
+
+@pytest.mark.parametrize("turns", range(6))
+def test_a_client_that_leaves_just_after_a_token_is_still_cancelled(turns):
+    async def is_cancelled():
+        job = Job(Metrics())
+        job.handle = Future()
+        job.handle.add_done_callback(job.touch)
+        route = asyncio.ensure_future(job.result())
+        await asyncio.sleep(0.01)
+        job.wrote()
+        for _ in range(turns):  # of the event loop, so that the cancellation meets each stage of waking
+            await asyncio.sleep(0)
+        route.cancel()
+        job.handle.set_exception(Quota.closing())
+        await asyncio.wait([route])
+        return route.cancelled()
+
+    assert asyncio.run(is_cancelled())
 
 
 def test_a_client_that_reads_nothing_holds_up_nobody_and_is_dropped(server, monkeypatch):
