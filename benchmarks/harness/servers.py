@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import httpx
 
@@ -21,12 +21,12 @@ class Streamed(NamedTuple):
 
 
 @contextmanager
-def started(command: Sequence[object]) -> Iterator[httpx.Client]:
+def started(command: Sequence[object], log: IO[str] | None = None) -> Iterator[httpx.Client]:
     """Adds `--port` to the command, and waits until `/health` says that it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False)
-    with subprocess.Popen([*map(str, command), "--port", str(port)]) as server, client:
+    with subprocess.Popen([*map(str, command), "--port", str(port)], stderr=log) as server, client:
         try:
             while not _is_ready(client):
                 if server.poll() is not None:

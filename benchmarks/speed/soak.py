@@ -1,7 +1,8 @@
 """Many clients, some of them leaving or sending rubbish: python -m benchmarks.speed.soak --help
 
 Each good request's answer must equal the one that it got alone. It exits with 1 if one does not, if a bad request gets
-another status than its own, if a slot stays held, or if the last third of the run takes more memory than the second.
+another status than its own, if a slot stays held, if the last third of the run takes more memory than the second, or if
+the server logs anything.
 """
 
 import argparse
@@ -12,6 +13,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import httpx
@@ -88,7 +90,7 @@ def main() -> None:
         each for text in read_articles(args.data, args.articles) for each in requests_about(text[: args.characters])
     ]
     flags = ["--model", args.model, "--memory", args.memory, *["--quantize", args.quantize] * bool(args.quantize)]
-    with started([*OURS, *flags]) as client, ThreadPoolExecutor(args.clients) as pool:
+    with TemporaryFile("a+") as log, started([*OURS, *flags], log) as client, ThreadPoolExecutor(args.clients) as pool:
         known = [(each, answer(client, *each, stream=False)) for each in asked]
         end, resident = time.monotonic() + args.seconds, []
 
@@ -105,12 +107,15 @@ def main() -> None:
         outcomes = sum(running, Counter[str]())
         answer(client, *asked[0], stream=False)  # by its end, the last client that left has been cancelled
         held = gauges(client)["faithsum_cache_slotsheld"]
+        log.seek(0)
+        logged = log.read().partition("Ready at")[2].partition("\n")[2]
     peaks = [max(resident[third * len(resident) // 3 : (third + 1) * len(resident) // 3]) for third in range(3)]
     print(
         f"{dict(outcomes)}; slots held at the end: {held:.0f}; peak memory by thirds: {list(map(format_size, peaks))}"
     )
+    print(logged, end="", file=sys.stderr)
     is_flat = peaks[2] <= GROWTH * peaks[1] and max(peaks) <= parse_size(args.memory)
-    sys.exit(bool(outcomes["wrong"] or not outcomes["right"] or held or not is_flat))
+    sys.exit(bool(outcomes["wrong"] or not outcomes["right"] or held or not is_flat or logged))
 
 
 if __name__ == "__main__":

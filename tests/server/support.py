@@ -77,7 +77,8 @@ def is_idle(server):
 
 def events_of(response):
     assert response.status_code == 200, response.text
-    blocks = [dict(line.split(": ", 1) for line in block.split("\n")) for block in response.text.split("\n\n")[:-1]]
+    sent = [block for block in response.text.split("\n\n")[:-1] if block != ":"]  # without the heartbeats
+    blocks = [dict(line.split(": ", 1) for line in block.split("\n")) for block in sent]
     return [(block.get("event"), json.loads(block["data"])) for block in blocks if block["data"] != "[DONE]"]
 
 

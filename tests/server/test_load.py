@@ -16,7 +16,7 @@ from click.testing import CliRunner
 from faithsum_fast.attribution.heads import Calibration
 from faithsum_fast.cli import main
 from faithsum_fast.engine.config import Quota
-from faithsum_fast.server import guard
+from faithsum_fast.server import guard, service
 from faithsum_fast.server.choices import Choice
 from faithsum_fast.server.config import Access, Limits
 from faithsum_fast.server.metrics import Metrics
@@ -65,6 +65,14 @@ def test_a_client_that_leaves_just_after_a_token_is_still_cancelled(turns):
         return route.cancelled()
 
     assert asyncio.run(is_cancelled())
+
+
+@pytest.mark.parametrize("path, body", [(CHAT, SHORT), ("/v1/summarize", {"document": "It rained.", "max_words": 5})])
+def test_a_stream_that_waits_gets_heartbeats(server, monkeypatch, path, body):
+    monkeypatch.setattr(service, "HEARTBEAT_SECONDS", 0.01)
+    with paused(server) as steps, server.http.stream("POST", path, json=body | {"stream": True}) as response:
+        assert ":" in response.iter_lines() and steps.waiting <= 1
+    until(lambda: is_idle(server))
 
 
 def test_a_client_that_reads_nothing_holds_up_nobody_and_is_dropped(server, monkeypatch):
