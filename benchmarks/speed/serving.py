@@ -50,13 +50,13 @@ def chat(client: httpx.Client, tokens: int, to_the_limit: dict[str, Any], text: 
     return answer
 
 
-def second_question(client: httpx.Client, document: str) -> float:
-    """How many times sooner its first token comes."""
+def two_questions(client: httpx.Client, document: str) -> tuple[float, float]:
+    """The seconds to the first token of each."""
     first, second = (
         streamed(client, CHAT, {"messages": [{"role": "user", "content": q}], "documents": [document], "max_tokens": 4})
         for q in ("Who is this text mainly about?", "When did the main event take place?")
     )
-    return first.first_seconds / second.first_seconds
+    return first.first_seconds, second.first_seconds
 
 
 def arguments() -> argparse.Namespace:
@@ -76,7 +76,7 @@ def main() -> None:
     encoder, articles = parts_of(summarizer)[2], read_articles(args.data, args.articles)
     articles = [opening(encoder, text, MOST_TOKENS) for text in articles]
     long = opening(encoder, "\n\n".join(read_articles(args.data, 20)), QUESTION_TOKENS)
-    seconds, firsts, sooner = defaultdict(list), defaultdict[str, list[float]](list), []
+    seconds, firsts, questions = defaultdict(list), defaultdict[str, list[float]](list), []
     with ExitStack() as stack, ThreadPoolExecutor(args.clients) as pool:
         ours = stack.enter_context(
             started([*OURS, "--model", args.model, *["--quantize", args.quantize] * bool(args.quantize)])
@@ -104,16 +104,19 @@ def main() -> None:
                 firsts[name] += [each.first_seconds for each in answers[name]]
             pairs = zip(answers["command"], answers["/v1/summarize"], strict=True)
             same = sum(a.events[-1]["token_ids"] == b.events[-1]["token_ids"] for a, b in pairs)
-            sooner.append(second_question(ours, f"({turn}c) {long}"))
-            print(f"round {turn + 1}: {same} of {len(articles)} summaries equal the command's", flush=True)
-    print("| Side | Seconds an article | First token, median | 95th percentile |")
+            questions.append(two_questions(ours, f"({turn}c) {long}"))
+            took = ", ".join(f"{name} {own[-1]:.0f} s" for name, own in seconds.items())
+            print(f"round {turn + 1}: {took}; {same} of {len(articles)} summaries equal the command's", flush=True)
+    print("| Side | Seconds an article | First token, median, s | 95th percentile, s |")
     for name, own in seconds.items():
-        median, late = np.percentile(firsts[name], [50, 95])
-        print(f"| {name} | {spread([each / len(articles) for each in own], 2)} | {median:.1f} | {late:.1f} |")
+        waits = ["", ""] if name == "command" else [f"{each:.1f}" for each in np.percentile(firsts[name], [50, 95])]
+        print(f"| {name} | {spread([each / len(articles) for each in own], 2)} | {' | '.join(waits)} |")
     for other, name in (("command", "/v1/summarize"), ("llama-server", "chat")):
         if other in seconds:
             print(f"Throughput of {name} over that of {other}: {spread(ratios(seconds[other], seconds[name]), 2)}")
-    print(f"A second question starts so many times sooner: {spread(sooner, 2)}")
+    first, second = zip(*questions, strict=True)
+    print(f"Seconds to the first token of a first question: {spread(first, 2)}; of a second: {spread(second, 2)}")
+    print(f"A second question starts so many times sooner: {spread(ratios(first, second), 1)}")
 
 
 if __name__ == "__main__":
