@@ -139,7 +139,9 @@ class Engine(SharedLoop):
             self.drafter.guess(scheduler, most_slots)
         if batch := scheduler.schedule():
             batch.has_placeholders = behind
+            start = time.perf_counter()
             self._run(batch, most_slots)
+            scheduler.pace(time.perf_counter() - start)
         elif behind:
             self._record_deferred()
         elif recipes.calls:

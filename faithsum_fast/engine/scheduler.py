@@ -13,6 +13,9 @@ from faithsum_fast.engine.states import LockstepState, RequestState
 from faithsum_fast.kvcache.radix import Lease, RadixCache
 
 YIELDING_TOKENS = 16  # of a background call's prefill, in a step that other calls wait for
+# A call that arrives waits for the step in progress, so a step of background work alone is sized to take this long.
+BACKGROUND_SECONDS = 1
+LEAST_BACKGROUND_TOKENS = 64  # with fewer, most of its time would go on reading the weights
 
 
 class Scheduler:
@@ -32,6 +35,7 @@ class Scheduler:
         self.asking: list[LockstepState] = []  # those that wait for their callers
         self._pins: dict[Hashable, list[Lease]] = {}  # of each owner that has had a request admitted, oldest first
         self._finished: list[RequestState] = []
+        self._background_room, self._background_taken = LEAST_BACKGROUND_TOKENS, 0
 
     @property
     def active(self) -> int:
@@ -97,10 +101,11 @@ class Scheduler:
         """A row for every decoding sequence and its guesses, and as much scoring and prefill as there is room for."""
         rows, self._in_step = self.rows, []
         batch = BatchBuilder(self.config.step_tokens - self.decoding.state.sequences)
+        if alone := all(each.quota.background for each in (*self._running, *self._decoding)):
+            batch.room = min(batch.room, self._background_room)
+        room = batch.room
         for request in sorted(self._running, key=lambda each: each.quota.background):
-            if request.quota.background and not all(
-                each.quota.background for each in (*self._running, *self._decoding)
-            ):
+            if request.quota.background and not alone:
                 batch.room = min(batch.room, YIELDING_TOKENS)
             if not all(map(batch.add_prefill, request.sequences)):
                 break
@@ -111,7 +116,14 @@ class Scheduler:
             else:
                 self._in_step.append(request)
         self._in_step += self.decoding.read(batch, self.config.speculation(rows))
+        self._background_taken = room - batch.room if alone else 0
         return batch
+
+    def pace(self, seconds: float) -> None:
+        """Sizes the next step of background work from how long the last batch took."""
+        if self._background_taken:
+            fitting = self._background_taken * BACKGROUND_SECONDS / seconds
+            self._background_room = max(LEAST_BACKGROUND_TOKENS, int(fitting))
 
     def record(self, output: StepOutput) -> None:
         """Hands each request its share of the output of the last batch."""

@@ -10,7 +10,7 @@ import torch
 from faithsum_fast.engine.batch import StepOutput
 from faithsum_fast.engine.config import EngineConfig, Quota
 from faithsum_fast.engine.requests import Generate, Search
-from faithsum_fast.engine.scheduler import YIELDING_TOKENS, Scheduler
+from faithsum_fast.engine.scheduler import LEAST_BACKGROUND_TOKENS, YIELDING_TOKENS, Scheduler
 from faithsum_fast.engine.states import GenerateState, SearchState
 from faithsum_fast.models.base import ModelConfig
 from faithsum_fast.ops.attention_plan import slots_of
@@ -65,6 +65,7 @@ def test_any_mix_of_arrivals_removals_and_evictions(seed):
             scheduler.cache.evict()
         scheduler.admit()
         scheduler.admit(background=True)
+        scheduler.pace(rng.uniform(0.01, 2))
         if batch := scheduler.schedule():
             scheduler.record(run(batch, pool))
         for state in scheduler.take_finished():
@@ -78,11 +79,12 @@ def test_any_mix_of_arrivals_removals_and_evictions(seed):
     assert scheduler.cache.held == scheduler.decoding.state.sequences == 0
 
 
-def test_background_work_gives_way_and_then_takes_whole_steps():
-    scheduler, pool, prefills = Scheduler(EngineConfig(8, 100, 8)), {}, []
-    long = GenerateState(Generate([1] * 900, 1), "long", Quota(8, 1000, background=True), CONFIG)
-    short = GenerateState(Generate([2] * 21, 3), "short", Quota(8, 1000), CONFIG)
-    for arriving in (long, short, None, None, None):
+@pytest.mark.parametrize("tokens_a_second, room", [(10, LEAST_BACKGROUND_TOKENS), (128, 128), (10_000, 200)])
+def test_background_work_gives_way_and_alone_takes_steps_of_a_second(tokens_a_second, room):
+    scheduler, pool, prefills = Scheduler(EngineConfig(8, 200, 8)), {}, []
+    long = GenerateState(Generate([1] * 900, 1), "long", Quota(8, 2000, background=True), CONFIG)
+    short = GenerateState(Generate([2] * 191, 3), "short", Quota(8, 2000), CONFIG)
+    for arriving in (long, None, short, None, None, None):
         if arriving:
             scheduler.add(arriving)
         scheduler.admit()
@@ -90,7 +92,8 @@ def test_background_work_gives_way_and_then_takes_whole_steps():
         batch = scheduler.schedule()
         prefills.append([len(chunk.tokens) for chunk in batch.prefill])
         scheduler.record(run(batch, pool))
-    assert prefills == [[100], [20, YIELDING_TOKENS], [YIELDING_TOKENS], [YIELDING_TOKENS], [100]]
+        scheduler.pace(batch.inputs().shape[1] / tokens_a_second)
+    assert prefills == [[LEAST_BACKGROUND_TOKENS], [room], [190, 9], [YIELDING_TOKENS], [YIELDING_TOKENS], [room]]
     assert short.result.tokens == expected(short.request)
 
 

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import httpx
@@ -15,6 +16,7 @@ from click.testing import CliRunner
 
 from faithsum_fast.attribution.heads import Calibration
 from faithsum_fast.cli import main
+from faithsum_fast.engine import scheduler
 from faithsum_fast.engine.config import Quota
 from faithsum_fast.server import guard, service
 from faithsum_fast.server.choices import Choice
@@ -104,6 +106,21 @@ def test_a_novel_adds_little_to_a_short_requests_steps(server):
         assert metric(server, "cache_slots", state="held") and rows and sorted(rows)[len(rows) // 2] < 100
         assert sum(rows[:8]) < 8 * 100
     until(lambda: is_idle(server))
+
+
+def test_a_slow_machine_reads_a_novel_in_small_steps_for_whoever_arrives(server, monkeypatch):
+    monkeypatch.setattr(scheduler, "BACKGROUND_SECONDS", 0.05)
+    sizes, engine = [], server.service.engine
+
+    def slow(batch):
+        sizes.append(sum(len(chunk.tokens) for chunk in batch.prefill))
+        time.sleep(sizes[-1] / 2000)
+
+    monkeypatch.setattr(engine, "before_step", slow)
+    with sent(server, "/v1/summarize", {"document": "\n\n".join(ARTICLES * 8), "cache_salt": "slow"}):
+        until(lambda: len(sizes) > 8)
+    until(lambda: is_idle(server))
+    assert 0 < max(sizes[1:]) <= 100 < engine.config.step_tokens
 
 
 def test_a_requests_own_fault_ends_no_other(server, monkeypatch, caplog):
