@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any, NamedTuple
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 OURS = sys.executable, "-m", "faithsum_fast", "serve"
 CHAT = "/v1/chat/completions"
@@ -41,6 +42,11 @@ def _is_ready(client: httpx.Client) -> bool:
     with suppress(httpx.TransportError):
         return client.get("/health").is_success
     return False
+
+
+def gauges(client: httpx.Client) -> dict[str, float]:
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    return {each.name + each.labels.get("state", ""): each.value for family in families for each in family.samples}
 
 
 def streamed(client: httpx.Client, path: str, body: Mapping[str, Any]) -> Streamed:

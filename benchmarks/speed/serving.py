@@ -21,7 +21,7 @@ import torch
 
 from benchmarks.harness.articles import SAMPLES, read_articles
 from benchmarks.harness.checkouts import in_turn, ratios, spread
-from benchmarks.harness.servers import CHAT, OURS, Streamed, started, streamed
+from benchmarks.harness.servers import CHAT, OURS, Streamed, gauges, started, streamed
 from faithsum_fast import Summarizer
 from faithsum_fast.methods.settings import DEFAULT_MODEL
 from faithsum_fast.summarizer import parts_of
@@ -30,6 +30,7 @@ from faithsum_fast.text.prompts import STYLES
 
 QUESTION_TOKENS = 2000  # of the document that is asked about twice
 MOST_TOKENS = 2000  # of an article, so that each has room in one of llama-server's slots
+LONG_ARTICLES = 100  # at least so many, with repeats, make the long text
 
 
 def opening(encoder: ChatEncoder, text: str, tokens: int) -> str:
@@ -57,6 +58,20 @@ def two_questions(client: httpx.Client, document: str) -> tuple[float, float]:
         for q in ("Who is this text mainly about?", "When did the main event take place?")
     )
     return first.first_seconds, second.first_seconds
+
+
+def beside_a_long_text(client: httpx.Client, text: str, times: int = 9) -> list[float]:
+    """The seconds to the first token of short chats that arrive while the text is being summarised."""
+    waits = []
+    with client.stream("POST", "/v1/summarize", json={"document": text, "stream": True}) as response:
+        response.raise_for_status()
+        for number in range(times):
+            time.sleep(2 + number / times)  # so that they meet different stages of a step
+            if not gauges(client)["faithsum_cache_slotsheld"]:  # the summary is done
+                break
+            body = {"messages": [{"role": "user", "content": f"Name {number + 2} rivers."}], "max_tokens": 1}
+            waits.append(streamed(client, CHAT, body).first_seconds)
+    return waits
 
 
 def arguments() -> argparse.Namespace:
@@ -107,6 +122,7 @@ def main() -> None:
             questions.append(two_questions(ours, f"({turn}c) {long}"))
             took = ", ".join(f"{name} {own[-1]:.0f} s" for name, own in seconds.items())
             print(f"round {turn + 1}: {took}; {same} of {len(articles)} summaries equal the command's", flush=True)
+        beside = beside_a_long_text(ours, "\n\n".join(articles * (1 + LONG_ARTICLES // len(articles))))
     print("| Side | Seconds an article | First token, median, s | 95th percentile, s |")
     for name, own in seconds.items():
         waits = ["", ""] if name == "command" else [f"{each:.1f}" for each in np.percentile(firsts[name], [50, 95])]
@@ -117,6 +133,8 @@ def main() -> None:
     first, second = zip(*questions, strict=True)
     print(f"Seconds to the first token of a first question: {spread(first, 2)}; of a second: {spread(second, 2)}")
     print(f"A second question starts so many times sooner: {spread(ratios(first, second), 1)}")
+    if beside:
+        print(f"Seconds to the first token of {len(beside)} short chats beside a long text: {spread(beside, 2)}")
 
 
 if __name__ == "__main__":

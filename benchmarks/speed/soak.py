@@ -17,10 +17,9 @@ from tempfile import TemporaryFile
 from typing import Any
 
 import httpx
-from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.harness.articles import SAMPLES, read_articles
-from benchmarks.harness.servers import CHAT, OURS, content_of, started, streamed
+from benchmarks.harness.servers import CHAT, OURS, content_of, gauges, started, streamed
 from faithsum_fast.kvcache.budget import format_size, parse_size
 from faithsum_fast.server.config import Limits
 
@@ -70,11 +69,6 @@ def one_request(client: httpx.Client, rng: random.Random, known: list[tuple[Aske
         with client.stream("POST", path, json=body | {"stream": True}) as response:
             next(response.iter_lines())
     return "left"
-
-
-def gauges(client: httpx.Client) -> dict[str, float]:
-    families = text_string_to_metric_families(client.get("/metrics").text)
-    return {each.name + each.labels.get("state", ""): each.value for family in families for each in family.samples}
 
 
 def main() -> None:
