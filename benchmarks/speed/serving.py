@@ -30,7 +30,7 @@ from faithsum_fast.text.prompts import STYLES
 
 QUESTION_TOKENS = 2000  # of the document that is asked about twice
 MOST_TOKENS = 2000  # of an article, so that each has room in one of llama-server's slots
-LONG_ARTICLES = 100  # at least so many, with repeats, make the long text
+LONG_ARTICLES = 100  # the articles are repeated until the long text has more than this
 
 
 def opening(encoder: ChatEncoder, text: str, tokens: int) -> str:

@@ -10,11 +10,12 @@ import random
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
+from typing import IO, Any
 
 import httpx
 
@@ -71,6 +72,17 @@ def one_request(client: httpx.Client, rng: random.Random, known: list[tuple[Aske
     return "left"
 
 
+@contextmanager
+def shown_log() -> Iterator[IO[str]]:
+    """A file for the server's messages. They are printed at the end, since they name the cause if it has failed."""
+    with TemporaryFile("a+") as log:
+        try:
+            yield log
+        finally:
+            log.seek(0)
+            sys.stderr.write(log.read())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, default=SAMPLES, help="JSON Lines with a `document`")
@@ -84,7 +96,7 @@ def main() -> None:
         each for text in read_articles(args.data, args.articles) for each in requests_about(text[: args.characters])
     ]
     flags = ["--model", args.model, "--memory", args.memory, *["--quantize", args.quantize] * bool(args.quantize)]
-    with TemporaryFile("a+") as log, started([*OURS, *flags], log) as client, ThreadPoolExecutor(args.clients) as pool:
+    with shown_log() as log, started([*OURS, *flags], log) as client, ThreadPoolExecutor(args.clients) as pool:
         known = [(each, answer(client, *each, stream=False)) for each in asked]
         end, resident = time.monotonic() + args.seconds, []
 
@@ -107,7 +119,6 @@ def main() -> None:
     print(
         f"{dict(outcomes)}; slots held at the end: {held:.0f}; peak memory by thirds: {list(map(format_size, peaks))}"
     )
-    print(logged, end="", file=sys.stderr)
     is_flat = peaks[2] <= GROWTH * peaks[1] and max(peaks) <= parse_size(args.memory)
     sys.exit(bool(outcomes["wrong"] or not outcomes["right"] or held or not is_flat or logged))
 

@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import nullcontext
+from itertools import chain
 
 from faithsum_fast.engine.batch import BatchBuilder, StepOutput
 from faithsum_fast.engine.config import EngineConfig
@@ -101,7 +102,7 @@ class Scheduler:
         """A row for every decoding sequence and its guesses, and as much scoring and prefill as there is room for."""
         rows, self._in_step = self.rows, []
         batch = BatchBuilder(self.config.step_tokens - self.decoding.state.sequences)
-        if alone := all(each.quota.background for each in (*self._running, *self._decoding)):
+        if alone := all(each.quota.background for each in chain(self._running, self._decoding)):
             batch.room = min(batch.room, self._background_room)
         room = batch.room
         for request in sorted(self._running, key=lambda each: each.quota.background):
